@@ -1,0 +1,110 @@
+"""One row of a manifest, and how a trainer's tensor maps onto rows."""
+
+import math
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Literal, NamedTuple
+
+import torch
+
+from qrefit._formats import FORMATS
+
+ALIGNMENT = 256
+EXPERT = "{}"
+# NVFP4's static activation scale (a multiplier, amax / (448 * 6)) until QAT or calibration supplies one.
+DEFAULT_INPUT_SCALE = 1.0
+
+Role = Literal["linear", "expert", "other"]
+
+
+def aligned(size: int) -> int:
+    return -(-size // ALIGNMENT) * ALIGNMENT
+
+
+class Part(NamedTuple):
+    """One of the arrays that a member is stored as: `data`, `scale`, `global_scale` or `input_scale`."""
+
+    name: str
+    dtype: torch.dtype
+    shape: tuple[int, ...]
+    nbytes: int
+
+
+@dataclass(frozen=True)
+class Entry:
+    """A checkpoint tensor, or one projection of all the routed experts of a layer.
+
+    Experts are the *members* of one entry, so that work grows with layers and not with experts. Any run of members is
+    stored part by part, each part stacked and aligned.
+    """
+
+    name: str  # In the checkpoint. For routed experts, EXPERT stands where the index goes.
+    shape: tuple[int, ...]  # Of one member.
+    dtype: torch.dtype  # What the model computes with. A master weight is rounded to it first.
+    count: int = 1
+    role: Role = "other"
+    layer: str = ""  # What is rebuilt together: a numbered block such as `model.layers.3`, else the tensor's module.
+    group: str | None = None  # Shared by matrices that engines fuse. Member i goes with member i.
+    format: str | None = None
+    rule: str | None = None  # The scale rule, resolved.
+    frozen: bool = False
+    reason: str = ""  # Why it has this format, or none.
+
+    def member_name(self, index: int) -> str:
+        return self.name.replace(EXPERT, str(index))
+
+    @cached_property
+    def parts(self) -> tuple[Part, ...]:
+        if self.format is None:
+            arrays = [("data", self.dtype, self.shape)]
+        else:
+            format = FORMATS[self.format]
+            arrays = [
+                ("data", format.data_dtype, format.data_shape(*self.shape)),
+                ("scale", format.scale_dtype, format.scale_shape(*self.shape)),
+            ]
+            if format.has_global:
+                arrays += [("global_scale", torch.float32, ()), ("input_scale", torch.float32, ())]
+        return tuple(Part(name, dtype, shape, math.prod(shape) * dtype.itemsize) for name, dtype, shape in arrays)
+
+    def nbytes(self, count: int | None = None) -> int:
+        """The room that a run of `count` members takes; all of them by default."""
+        return sum(aligned(part.nbytes * (self.count if count is None else count)) for part in self.parts)
+
+    def offsets(self, start: int, count: int) -> dict[str, int]:
+        """Where each part begins, for a run of `count` members stored at byte `start`."""
+        offsets = {}
+        for part in self.parts:
+            offsets[part.name] = start
+            start += aligned(part.nbytes * count)
+        return offsets
+
+    def views(self, buffer: torch.Tensor, start: int, count: int) -> dict[str, torch.Tensor]:
+        """Each part of such a run, as a `[count, ...]` view of a flat uint8 buffer."""
+        return {
+            part.name: buffer[offset : offset + part.nbytes * count].view(part.dtype).view(count, *part.shape)
+            for part, offset in zip(self.parts, self.offsets(start, count).values(), strict=True)
+        }
+
+
+class Piece(NamedTuple):
+    """Members `first` to `first + count` of an entry, as a trainer's tensor holds them."""
+
+    entry: int
+    first: int = 0
+    count: int = 1
+    rows: tuple[int, int] | None = None  # The rows of a fused matrix that are this entry's, after any transposition.
+    transposed: bool = False
+
+    def cut(self, tensor: torch.Tensor) -> torch.Tensor:
+        """A view of `tensor` with the entry's shape, behind the experts' dimension if it has one."""
+        if self.transposed:
+            tensor = tensor.transpose(-1, -2)
+        return tensor if self.rows is None else tensor[..., self.rows[0] : self.rows[1], :]
+
+
+class Source(NamedTuple):
+    """A name that a trainer may use. A tied copy, such as `lm_head.weight`, has no pieces."""
+
+    shape: torch.Size
+    pieces: tuple[Piece, ...]
