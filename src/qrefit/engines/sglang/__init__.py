@@ -1,0 +1,1 @@
+"""Launches SGLang so that qrefit can refit it."""

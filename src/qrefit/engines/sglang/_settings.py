@@ -1,0 +1,51 @@
+"""What `launch_args` tells the plugin inside the engine. It travels in SGLang's own arguments, to every rank."""
+
+import json
+from dataclasses import dataclass
+from typing import Any
+
+from qrefit._errors import RecipeError
+from qrefit._recipe import Recipe
+
+# Listed in `custom_weight_loader`, this marks an engine as launched by qrefit.
+LOADER = "qrefit.engines.sglang._plugin.load_weights"
+# The key in `json_model_override_args`.
+KEY = "qrefit"
+
+
+@dataclass(frozen=True)
+class Settings:
+    recipe: Recipe  # The effective one.
+    digest: str  # Of the manifest that the launcher resolved.
+    mxfp8_as_fp8: bool = False  # MXFP8 is served as 1x32 block FP8, with float32 scales.
+    prequantized: bool = False  # The checkpoint on disk is already quantized.
+    weight_only: tuple[str, ...] = ()  # Formats whose kernel in this engine leaves activations alone.
+
+    def to_json(self) -> dict[str, Any]:
+        return {
+            "recipe": self.recipe._to_dict(),
+            "mxfp8_as_fp8": self.mxfp8_as_fp8,
+            "digest": self.digest,
+            "prequantized": self.prequantized,
+            "weight_only": list(self.weight_only),
+        }
+
+    @classmethod
+    def from_server_args(cls, server_args: Any) -> "Settings | None":
+        """The settings in SGLang's `ServerArgs`, or None if qrefit did not launch this engine."""
+        if LOADER not in (server_args.custom_weight_loader or ()):
+            return None
+        try:
+            fields = json.loads(server_args.json_model_override_args)[KEY]
+            return cls(
+                recipe=Recipe._from_dict(fields["recipe"]),
+                digest=fields["digest"],
+                mxfp8_as_fp8=fields["mxfp8_as_fp8"],
+                prequantized=fields["prequantized"],
+                weight_only=tuple(fields["weight_only"]),
+            )
+        except (KeyError, TypeError, json.JSONDecodeError) as error:
+            raise RecipeError(
+                "custom_weight_loader names qrefit's loader, but json_model_override_args has lost qrefit's settings. "
+                "Give your own overrides to launch_args, and pass on what it returns unchanged."
+            ) from error
