@@ -1,0 +1,90 @@
+"""One stream of named tensors from a module, a mapping or an iterable."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from os import PathLike
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+
+from qrefit._errors import QrefitError
+from qrefit._weights.checkpoint import Checkpoint
+from qrefit._weights.derived import is_sharded, whole
+from qrefit._weights.modules import Found, model_of, walk
+from qrefit._weights.names import refuse_ingredient
+
+Pair = tuple[str, torch.Tensor]
+
+_PLAIN = (nn.Parameter, torch.Tensor)
+_EXPECTED = "weights must be a module, a mapping of names to tensors, or an iterable of (name, tensor) pairs"
+
+
+class NamedTensors(NamedTuple):
+    """The user's weights. `items` can be read once, and its tensors may require gradients."""
+
+    items: Iterable[Pair]
+    borrowed: bool  # A tensor may change, or should be let go, once the next is asked for.
+    input_scales: dict[str, torch.Tensor]  # NVFP4 activation scales by `Entry.name`: float32, [count] or [].
+
+
+def named_tensors(weights: Any) -> NamedTensors:
+    """The tensors that `weights` computes with. Adapters are merged and shards gathered, one tensor at a time."""
+    if isinstance(weights, nn.Module):
+        return _of_module(weights)
+    if isinstance(weights, Checkpoint):
+        return NamedTensors(iter(weights.items()), False, {})
+    if isinstance(weights, str | bytes | PathLike | torch.Tensor) or not isinstance(weights, Iterable):
+        raise QrefitError(f"{_EXPECTED}, not a {type(weights).__name__}.")
+    pairs = weights.items() if isinstance(weights, Mapping) else weights
+    if isinstance(weights, dict | list | tuple):
+        checked = [_checked(pair) for pair in pairs]
+        if not any(type(tensor) not in _PLAIN and is_sharded(tensor) for _, tensor in checked):
+            return NamedTensors(checked, False, {})
+    return NamedTensors(((name, whole(tensor)) for name, tensor in map(_checked, pairs)), True, {})
+
+
+def _checked(pair: Any) -> Pair:
+    if not isinstance(pair, tuple | list) or len(pair) != 2 or not isinstance(pair[0], str):
+        raise QrefitError(f"{_EXPECTED}, but one item is a {type(pair).__name__} that is no such pair.")
+    name, tensor = pair
+    if not isinstance(tensor, torch.Tensor):
+        raise QrefitError(f"{name} is a {type(tensor).__name__}, not a tensor: {_EXPECTED}.")
+    if tensor.is_meta:
+        raise QrefitError(f"{name} is on the meta device and has no values. Load it, or bring it back if offloaded.")
+    if "lora_" in name:
+        refuse_ingredient(name)
+    return name, tensor
+
+
+def _of_module(module: nn.Module) -> NamedTensors:
+    found: list[Any] = walk(module, "", [])
+    ties = getattr(model_of(module), "all_tied_weights_keys", None)
+    stored = all(type(value) in _PLAIN and not value.is_meta for _, value in found)
+    items = found if stored else _computed(found)
+    if ties:
+        items = _still_tied(items, ties)
+    return NamedTensors(list(items) if stored else items, not stored, {})
+
+
+def _computed(found: list[Found]) -> Iterator[Pair]:
+    for name, value in found:
+        if isinstance(value, torch.Tensor):
+            yield _checked((name, whole(value)))
+        else:
+            yield from _computed(walk(value(), name, []))
+
+
+def _still_tied(items: Iterable[Pair], ties: Mapping[str, str]) -> Iterator[Pair]:
+    """An engine keeps one tensor for a tied pair, so a change to only one of the two could never arrive."""
+    first: dict[str, Pair] = {}
+    origins = {**ties, **{origin: origin for origin in ties.values()}}
+    for name, tensor in items:
+        if name in origins:
+            other_name, other = first.setdefault(origins[name], (name, tensor))
+            if other is not tensor and not torch.equal(other, tensor.to(other)):
+                raise QrefitError(
+                    f"{name} and {other_name} are tied in the model's configuration, but the trainer computes with "
+                    "different values for them. Keep them tied (in PEFT, ensure_weight_tying=True), or start both "
+                    "trainer and engine from a checkpoint with tie_word_embeddings=false."
+                )
+        yield name, tensor
