@@ -1,7 +1,39 @@
 """Quantize a trainer's weights and refit a live rollout engine with them, as one transaction."""
 
-from qrefit._errors import EngineBlocked, QrefitError, RecipeError, SyncError
-from qrefit._formats import QuantizedTensor
-from qrefit._quantize import fake_quantize, quantize
+from importlib import import_module
+from typing import TYPE_CHECKING
 
-__all__ = ["EngineBlocked", "QrefitError", "QuantizedTensor", "RecipeError", "SyncError", "fake_quantize", "quantize"]
+# Each public name is listed twice: here for type checkers, and in `_HOMES` for Python.
+if TYPE_CHECKING:
+    from qrefit._errors import EngineBlocked as EngineBlocked
+    from qrefit._errors import QrefitError as QrefitError
+    from qrefit._errors import RecipeError as RecipeError
+    from qrefit._errors import SyncError as SyncError
+    from qrefit._formats import QuantizedTensor as QuantizedTensor
+    from qrefit._mismatch.k3 import k3 as k3
+    from qrefit._quantize import fake_quantize as fake_quantize
+    from qrefit._quantize import quantize as quantize
+
+# A name is imported when it is first used, so that `qrefit --help` does not wait for torch.
+_HOMES = {
+    "EngineBlocked": "_errors",
+    "QrefitError": "_errors",
+    "QuantizedTensor": "_formats",
+    "RecipeError": "_errors",
+    "SyncError": "_errors",
+    "fake_quantize": "_quantize",
+    "k3": "_mismatch.k3",
+    "quantize": "_quantize",
+}
+
+if not TYPE_CHECKING:
+    __all__ = list(_HOMES)
+
+    def __getattr__(name: str) -> object:
+        if name not in _HOMES:
+            raise AttributeError(f"module 'qrefit' has no attribute {name!r}")
+        globals()[name] = getattr(import_module(f"qrefit.{_HOMES[name]}"), name)
+        return globals()[name]
+
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *_HOMES})

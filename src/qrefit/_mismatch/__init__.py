@@ -1,0 +1,1 @@
+"""How far the rollout's policy is from the trainer's."""
