@@ -1,0 +1,27 @@
+"""The `qrefit` command. Each command is one file, which imports torch only once it runs, so that `--help` is quick."""
+
+import typer
+
+from qrefit._cli import demo
+from qrefit._cli.reporting import reported
+
+app = typer.Typer(
+    name="qrefit",
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+
+
+@app.callback()
+def _about() -> None:
+    """Quantize a trainer's weights and refit a live rollout engine with them."""
+
+
+app.command()(reported(demo.demo))
+
+
+def main() -> None:
+    """Runs the command that `sys.argv` names."""
+    app(prog_name="qrefit")
