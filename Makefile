@@ -1,0 +1,44 @@
+# Each target does its own set-up, in .venv.
+PYTHON ?= python3
+VENV := .venv
+BIN := $(CURDIR)/$(VENV)/bin
+# The release that the tests are run with. It is pinned only where no GPU has a say in the choice.
+CPU_TORCH := torch==2.13.0
+
+.PHONY: demo test lint test-unit test-wheel
+
+demo: $(VENV)/.installed
+	"$(BIN)/qrefit" demo $(ARGS)
+
+test: lint test-unit test-wheel test-sglang
+
+lint: $(VENV)/.installed-test
+	"$(BIN)/ruff" check .
+	"$(BIN)/ruff" format --check .
+	"$(BIN)/mypy"
+
+test-unit: $(VENV)/.installed-test
+	"$(BIN)/python" -m pytest --ignore=tests/sglang $(ARGS)
+
+# Builds a wheel, installs it outside the checkout, and runs the demo from there.
+test-wheel: $(VENV)/.installed-test
+	set -e; folder=$$(mktemp -d); trap 'rm -rf "$$folder"' EXIT; \
+	"$(BIN)/python" -m build --outdir "$$folder" . > "$$folder/log" 2>&1 || { cat "$$folder/log"; exit 1; }; \
+	cd "$$folder"; \
+	"$(BIN)/python" -m pip install --quiet --no-deps --target site qrefit-*.whl; \
+	export PYTHONPATH="$$folder/site"; \
+	"$(BIN)/python" -c 'import os, qrefit; assert os.path.samefile(qrefit.__path__[0], "site/qrefit")'; \
+	test -f site/qrefit/py.typed; \
+	"$(BIN)/python" site/bin/qrefit demo --steps 1
+
+$(VENV)/.installed: pyproject.toml
+	test -x "$(BIN)/python" || $(PYTHON) -m venv $(VENV)
+	nvidia-smi > /dev/null 2>&1 || "$(BIN)/python" -m pip install --quiet $(CPU_TORCH)
+	"$(BIN)/python" -m pip install --quiet --editable .
+	touch $@
+
+$(VENV)/.installed-test: $(VENV)/.installed
+	"$(BIN)/python" -m pip install --quiet --editable ".[test]"
+	touch $@
+
+include tests/sglang/Makefile.inc
