@@ -13,12 +13,14 @@ if TYPE_CHECKING:
     from qrefit._mismatch.k3 import k3 as k3
     from qrefit._quantize import fake_quantize as fake_quantize
     from qrefit._quantize import quantize as quantize
+    from qrefit._recipe import Recipe as Recipe
 
 # A name is imported when it is first used, so that `qrefit --help` does not wait for torch.
 _HOMES = {
     "EngineBlocked": "_errors",
     "QrefitError": "_errors",
     "QuantizedTensor": "_formats",
+    "Recipe": "_recipe",
     "RecipeError": "_errors",
     "SyncError": "_errors",
     "fake_quantize": "_quantize",

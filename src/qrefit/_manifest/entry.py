@@ -49,6 +49,7 @@ class Entry:
     rule: str | None = None  # The scale rule, resolved.
     frozen: bool = False
     reason: str = ""  # Why it has this format, or none.
+    activations: bool = True  # False where the recipe asks for weight-only kernels.
 
     def member_name(self, index: int) -> str:
         return self.name.replace(EXPERT, str(index))

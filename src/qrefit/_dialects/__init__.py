@@ -1,0 +1,26 @@
+"""How a manifest is spelled: tensor names and `quantization_config`, both ways."""
+
+from qrefit._dialects.compressed import CompressedTensorsDialect
+from qrefit._dialects.dialect import Dialect, members, unquantized_modules
+from qrefit._dialects.modelopt import ModelOptDialect
+from qrefit._dialects.native import NativeDialect
+from qrefit._dialects.reading import read_config
+from qrefit._dialects.sglang import SGLangDialect
+from qrefit._errors import RecipeError
+
+__all__ = ["DIALECTS", "Dialect", "SGLangDialect", "get_dialect", "members", "read_config", "unquantized_modules"]
+
+DIALECTS: dict[str, Dialect] = {
+    dialect.name: dialect
+    for dialect in (CompressedTensorsDialect(), NativeDialect(), ModelOptDialect(), SGLangDialect())
+}
+
+
+def get_dialect(name: str | Dialect) -> Dialect:
+    """The dialect of that name, in any letter case."""
+    if isinstance(name, Dialect):
+        return name
+    try:
+        return DIALECTS[str(name).strip().lower().replace("_", "-")]
+    except KeyError:
+        raise RecipeError(f"There is no dialect {name!r}. Choose one of {', '.join(DIALECTS)}.") from None

@@ -1,0 +1,82 @@
+"""The spelling of the compressed-tensors library, whose global scales divide."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from qrefit._dialects.dialect import Dialect, Layers, Spelling, Tensors
+from qrefit._dialects.native import NATIVE
+from qrefit._manifest import Entry
+
+EXPERTS_TARGET = r"re:.*\.experts(\..*)?$"
+
+
+class Scheme(NamedTuple):
+    """How a format is described in a configuration group."""
+
+    storage: str
+    weight_name: str
+    weights: dict[str, Any]
+    activations: dict[str, Any]
+
+
+_FLOAT = {"type": "float", "symmetric": True, "dynamic": False}
+_MX = _FLOAT | {"strategy": "group", "group_size": 32, "scale_dtype": "torch.uint8"}
+_MX8 = _MX | {"num_bits": 8}
+_NV = _FLOAT | {"num_bits": 4, "strategy": "tensor_group", "group_size": 16, "scale_dtype": "torch.float8_e4m3fn"}
+SCHEMES = {
+    "mxfp8": Scheme("mxfp8-quantized", "weight", _MX8, _MX8 | {"dynamic": True}),
+    "mxfp4": Scheme("mxfp4-pack-quantized", "weight_packed", _MX | {"num_bits": 4}, _MX8 | {"dynamic": True}),
+    "nvfp4": Scheme("nvfp4-pack-quantized", "weight_packed", _NV, _NV | {"dynamic": "local"}),
+}
+
+
+def _tensors(entry: Entry, parts: Tensors) -> Tensors:
+    tensors = {SCHEMES[str(entry.format)].weight_name: parts["data"], "weight_scale": parts["scale"]}
+    if "global_scale" in parts:
+        tensors["weight_global_scale"] = parts["global_scale"].reciprocal().unsqueeze(-1)
+        if entry.activations:
+            tensors["input_global_scale"] = parts["input_scale"].reciprocal().unsqueeze(-1)
+    return tensors
+
+
+def _group(format: str, target: str, activations: bool) -> dict[str, Any]:
+    scheme = SCHEMES[format]
+    return {
+        "targets": [target],
+        "format": scheme.storage,
+        "weights": dict(scheme.weights),
+        "input_activations": dict(scheme.activations) if activations else None,
+    }
+
+
+def _config(layers: Layers) -> dict[str, Any]:
+    # `Linear` covers experts too, so they need a group of their own only for another format. Names outrank classes.
+    formats = [format for format in dict.fromkeys((layers.moe, layers.linear)) if format]
+    targets = [EXPERTS_TARGET, "Linear"][-len(formats) :]
+    groups = [_group(format, target, layers.activations) for format, target in zip(formats, targets, strict=True)]
+    return {
+        "quant_method": "compressed-tensors",
+        "quantization_status": "compressed",
+        "format": "mixed-precision" if groups[1:] else groups[0]["format"],
+        "config_groups": {f"group_{index}": group for index, group in enumerate(groups)},
+        # A plain name does not cover the modules in it, and engines ask about experts under names of their own.
+        "ignore": [
+            rf"re:{re.escape(name)}(\..*)?$" if name.endswith(".experts") else name for name in layers.unquantized
+        ],
+    }
+
+
+COMPRESSED = Spelling(_tensors, _config, mixes=True)
+
+
+@dataclass(frozen=True)
+class CompressedTensorsDialect(Dialect):
+    """MXFP8, MXFP4 and NVFP4 in any pair, and block FP8 in the native spelling."""
+
+    name = "compressed-tensors"
+
+    @property
+    def spellings(self) -> Mapping[str, Spelling]:
+        return {"fp8": NATIVE, "mxfp8": COMPRESSED, "mxfp4": COMPRESSED, "nvfp4": COMPRESSED}

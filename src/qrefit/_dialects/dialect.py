@@ -1,0 +1,107 @@
+"""What all dialects share. Each lists the spelling that it uses for each format."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar, NamedTuple
+
+import torch
+
+from qrefit._errors import RecipeError
+from qrefit._manifest import EXPERT, Entry, Manifest, naming
+
+Tensors = dict[str, torch.Tensor]
+
+
+class Layers(NamedTuple):
+    """What a `quantization_config` has to say. A format is None if no layer has it."""
+
+    linear: str | None
+    moe: str | None
+    activations: bool
+    unquantized: list[str]  # Full module names. A layer's routed experts are one module, which ends in `.experts`.
+
+
+class Spelling(NamedTuple):
+    """One convention for checkpoints."""
+
+    tensors: Callable[[Entry, Tensors], Tensors]  # The entry's parts, by their names within its module.
+    config: Callable[[Layers], dict[str, Any]]
+    mixes: bool = False  # Whether one configuration can give dense layers and experts different formats.
+
+
+@dataclass(frozen=True)
+class Dialect:
+    """The names of a checkpoint's tensors, and the `quantization_config` that goes with them."""
+
+    name: ClassVar[str]
+
+    @property
+    def spellings(self) -> Mapping[str, Spelling]:
+        raise NotImplementedError
+
+    def spelling(self, format: str) -> Spelling:
+        """Raises RecipeError for a format that the dialect lacks."""
+        if format not in self.spellings:
+            raise RecipeError(
+                f"The {self.name} dialect cannot express {format}, only {' and '.join(self.spellings)}. "
+                "Use the compressed-tensors dialect."
+            )
+        return self.spellings[format]
+
+    def check(self, manifest: Manifest) -> None:
+        """Raises RecipeError unless one checkpoint of this dialect can hold the manifest."""
+        linear, moe = _formats(manifest)
+        spellings = [self.spelling(format) for format in (linear, moe) if format]
+        if linear and moe and linear != moe and not all(spelling.mixes for spelling in spellings):
+            if "fp8" in (linear, moe):
+                remedy = "Block FP8 is always written natively, with one format for all layers: give both one format"
+            else:
+                remedy = "Use the compressed-tensors dialect, which vLLM reads"
+            raise RecipeError(
+                f"The {self.name} dialect cannot express `linear: {linear}` with `moe: {moe}`. "
+                f"{remedy}, or leave the dense layers in BF16 with `linear: null`."
+            )
+
+    def spell(self, entry: Entry, parts: Tensors) -> Tensors:
+        """Checkpoint names, with EXPERT in them, for `[count, ...]` parts. Views, unless values must be converted."""
+        if entry.format is None:
+            return {entry.name: parts["data"]}
+        module = entry.name.removesuffix("weight")
+        return {module + leaf: stack for leaf, stack in self.spelling(entry.format).tensors(entry, parts).items()}
+
+    def quantization_config(
+        self, manifest: Manifest, extras: Iterable[tuple[str, Sequence[int]]] = ()
+    ) -> dict[str, Any] | None:
+        """None if nothing is quantized. `extras` are the names and shapes of further, unquantized tensors."""
+        self.check(manifest)
+        linear, moe = _formats(manifest)
+        format = moe or linear
+        if format is None:
+            return None
+        layers = Layers(linear, moe, manifest.recipe.activations, unquantized_modules(manifest, extras))
+        return self.spelling(format).config(layers)
+
+
+def _formats(manifest: Manifest) -> tuple[str | None, str | None]:
+    formats = {entry.role: entry.format for entry in manifest.entries if entry.format}
+    return formats.get("linear"), formats.get("expert")
+
+
+def unquantized_modules(manifest: Manifest, extras: Iterable[tuple[str, Sequence[int]]] = ()) -> list[str]:
+    """The full names of the modules that an engine might quantize and must not. A layer's experts are one module."""
+    tensors = [(entry.name, entry.shape) for entry in manifest.entries if entry.format is None]
+    modules = {}
+    for name, shape in (*tensors, *manifest.tied.items(), *extras):
+        name = naming.split_member(name)[0]
+        if len(shape) == 3 and (stacked := naming.stacked_members(name)):
+            modules[stacked[0].partition(f".{EXPERT}.")[0]] = True
+        elif len(shape) == 2 and name.endswith(".weight") and naming.judge(name, shape)[1] != naming.EMBEDDING:
+            modules[naming.module_of(name).partition(f".{EXPERT}.")[0]] = True
+    return list(modules | {"lm_head": True})
+
+
+def members(stacks: Mapping[str, torch.Tensor], first: int = 0) -> Iterator[tuple[str, torch.Tensor]]:
+    """The result of `spell` as checkpoint tensors, expert by expert. `first` is the index of the first expert."""
+    for index, tensors in enumerate(zip(*(stack.unbind() for stack in stacks.values()), strict=True), first):
+        for name, tensor in zip(stacks, tensors, strict=True):
+            yield name.replace(EXPERT, str(index)), tensor

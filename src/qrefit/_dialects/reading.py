@@ -1,0 +1,100 @@
+"""From a `quantization_config` back to the recipe that it means."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from qrefit._recipe import Patterns, Recipe
+
+_NATIVE_BLOCKS = {(128, 128): "fp8", (1, 32): "mxfp8"}
+# By a compressed-tensors group's bits, strategy and block.
+_GROUP_FORMATS = {
+    (8, "block", (128, 128)): "fp8",
+    (8, "group", 32): "mxfp8",
+    (4, "group", 32): "mxfp4",
+    (4, "tensor_group", 16): "nvfp4",
+}
+_PROBES = {
+    "linear": ("model.layers.0.self_attn.q_proj", "model.layers.0.self_attn.o_proj", "model.layers.0.mlp.down_proj"),
+    "moe": ("model.layers.0.mlp.experts.0.gate_proj", "model.layers.0.block_sparse_moe.experts.0.w1"),
+}
+
+
+def read_config(config: Any) -> Recipe | None:
+    """The recipe that a `quantization_config` means, or None if it holds anything but qrefit's formats."""
+    if hasattr(config, "to_dict"):
+        config = config.to_dict()
+    if not isinstance(config, Mapping):
+        return None
+    method = str(config.get("quant_method") or "").lower().replace("_", "-")
+    if method in ("fp8", "mxfp8"):
+        return _native(method, config)
+    if method == "compressed-tensors":
+        return _compressed(config)
+    if not method or method.startswith("modelopt"):
+        return _modelopt(config["quantization"] if isinstance(config.get("quantization"), Mapping) else config)
+    return None
+
+
+def _ignored(config: Mapping[str, Any]) -> Any:
+    keys = ("ignore", "ignored_layers", "modules_to_not_convert", "exclude_modules")
+    return next((config[key] for key in keys if config.get(key)), ())
+
+
+def _block(value: Any) -> Any:
+    return tuple(value) if isinstance(value, list | tuple) else value
+
+
+def _native(method: str, config: Mapping[str, Any]) -> Recipe | None:
+    format = "mxfp8" if method == "mxfp8" else _NATIVE_BLOCKS.get(_block(config.get("weight_block_size")))
+    if format is None or config.get("activation_scheme", "dynamic") != "dynamic":
+        return None
+    rule = "round_up" if format == "fp8" and config.get("scale_fmt") == "ue8m0" else None
+    return Recipe(format, format, _ignored(config), scale_rule=rule)
+
+
+def _modelopt(config: Mapping[str, Any]) -> Recipe | None:
+    algorithm = str(config.get("quant_algo")).upper()
+    if algorithm not in ("NVFP4", "W4A16_NVFP4") or config.get("group_size") not in (None, 16):
+        return None
+    return Recipe("nvfp4", "nvfp4", _ignored(config), activations=algorithm == "NVFP4")
+
+
+def _group_format(group: Any) -> str | None:
+    weights = group.get("weights") if isinstance(group, Mapping) else None
+    if not isinstance(weights, Mapping) or weights.get("type") != "float" or not weights.get("symmetric", True):
+        return None
+    block = weights.get("group_size") or _block(weights.get("block_structure"))
+    format = _GROUP_FORMATS.get((weights.get("num_bits", 8), weights.get("strategy") or "group", block))
+    # Groups of 32 with floating-point scales are not MX.
+    if format in ("mxfp8", "mxfp4") and "uint8" not in str(weights.get("scale_dtype") or "uint8"):
+        return None
+    inputs = group.get("input_activations")
+    return format if not inputs or inputs.get("type") == "float" else None
+
+
+def _compressed(config: Mapping[str, Any]) -> Recipe | None:
+    groups = config.get("config_groups")
+    if not isinstance(groups, Mapping) or not groups or config.get("transform_config"):
+        return None
+    by_name: dict[str, str] = {}
+    by_class = None
+    for group in groups.values():
+        format = _group_format(group)
+        if format is None:
+            return None
+        for target in group.get("targets") or ():
+            if target == "Linear":
+                by_class = format
+                continue
+            patterns = Patterns(Recipe(ignore=[target]).ignore)
+            settings = [setting for setting, names in _PROBES.items() if any(map(patterns.find, names))]
+            for setting in settings or ["moe" if _names_experts(target) else "linear"]:
+                if by_name.setdefault(setting, format) != format:
+                    return None
+    activations = any(group.get("input_activations") for group in groups.values())
+    linear, moe = (by_name.get(setting, by_class) for setting in _PROBES)
+    return Recipe(linear, moe, _ignored(config), activations=activations) if linear or moe else None
+
+
+def _names_experts(target: str) -> bool:
+    return "moe" in target.lower() or "experts" in target.replace("shared_experts", "")

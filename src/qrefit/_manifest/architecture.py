@@ -1,0 +1,184 @@
+"""What transformers knows of a model: its modules, its checkpoint's names, and what it ties or keeps in float32.
+
+Everything that depends on transformers' internals is here. The model is built on the meta device, so it holds nothing.
+"""
+
+import copy
+import re
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import nn
+
+from qrefit._errors import RecipeError
+from qrefit._manifest import naming
+from qrefit._manifest.entry import EXPERT, Entry
+from qrefit._manifest.inventory import COMPUTED, Inventory, gather, is_plain_stack, kept_in_float32, split_stack
+
+MAX_LAYERS = 4096
+MAX_EXPERTS = 65_536
+
+
+class UnknownArchitecture(RecipeError):
+    """transformers cannot describe the model, though its checkpoint's headers may."""
+
+
+def compute_dtype(config: Mapping[str, Any]) -> torch.dtype:
+    """The dtype that the model computes in. Float32 in a configuration describes master weights."""
+    for section in (config, config.get("text_config") or {}):
+        if name := section.get("dtype") or section.get("torch_dtype"):
+            return torch.float16 if str(name).removeprefix("torch.") in ("float16", "half") else torch.bfloat16
+    return torch.bfloat16
+
+
+def meta_model(config: Mapping[str, Any], model_class: Any = None) -> Any:
+    """The model that a `config.json` describes, without weights. No code from the checkpoint runs."""
+    import transformers
+
+    kind = config.get("model_type")
+    if model_class is None and (not isinstance(kind, str) or kind not in transformers.CONFIG_MAPPING):
+        raise UnknownArchitecture(f"transformers {transformers.__version__} does not know the model type {kind!r}.")
+    try:
+        config_class = model_class.config_class if model_class else transformers.CONFIG_MAPPING[kind]
+        parsed = config_class.from_dict(_plain(config))
+        with torch.device("meta"):
+            return (model_class or _model_class(parsed))._from_config(
+                parsed, dtype=compute_dtype(config), attn_implementation="eager"
+            )
+    except RecipeError:
+        raise
+    except Exception as error:
+        cause = " ".join(str(error).split())[:300]
+        raise RecipeError(f"transformers cannot build this {kind} model: {cause}. Check its config.json.") from error
+
+
+def _plain(config: Mapping[str, Any]) -> dict[str, Any]:
+    """A copy without the settings that would make transformers fetch kernels or expect quantized modules."""
+    plain = {}
+    for key, value in config.items():
+        if key == "num_hidden_layers" and isinstance(value, int) and value > MAX_LAYERS:
+            raise RecipeError(f"The configuration has {value:,} layers, and the limit is {MAX_LAYERS:,}. Check it.")
+        if key.endswith("_experts") and isinstance(value, int) and value > MAX_EXPERTS:
+            raise RecipeError(f"The configuration has {value:,} experts, and the limit is {MAX_EXPERTS:,}. Check it.")
+        if key != "quantization_config" and not key.startswith("_") and not key.endswith("_implementation"):
+            nested = key.endswith("_config") and isinstance(value, Mapping)
+            plain[key] = _plain(value) if nested else copy.deepcopy(value)
+    return plain
+
+
+def _model_class(config: Any) -> Any:
+    import transformers
+
+    for name in config.architectures or ():
+        found = getattr(transformers, name, None)
+        if isinstance(found, type) and getattr(found, "config_class", None) is type(config):
+            return found
+    for mapping in (transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING, transformers.MODEL_FOR_CAUSAL_LM_MAPPING):
+        if type(config) in mapping:
+            return mapping[type(config)]
+    raise UnknownArchitecture(f"transformers has no language model of the type {config.model_type!r}.")
+
+
+class _CheckpointNames:
+    """Runs the conversions that transformers applies on loading backwards, on names alone."""
+
+    def __init__(self, model: Any) -> None:
+        from transformers.conversion_mapping import get_model_conversion_mapping
+
+        self._converters, self._renamings = [], []
+        for conversion in reversed(get_model_conversion_mapping(model, add_legacy=False)):
+            if hasattr(conversion, "operations"):
+                self._converters.append((conversion.operations, conversion.reverse_transform()))
+            elif type(conversion).__name__ != "PrefixChange":  # A prefix that checkpoints may or may not have.
+                self._renamings.append(conversion.reverse_transform())
+
+    def __call__(self, name: str) -> list[str]:
+        """One name, or for experts that the checkpoint holds one by one, a template for each projection."""
+        names = [name]
+        for operations, converter in self._converters:
+            converted, matched = converter.rename_source_key(name)
+            if matched is None:
+                continue
+            steps = [(type(step).__name__, getattr(step, "dim", None)) for step in operations]
+            targets = converter.target_patterns
+            if steps in ([("MergeModulelist", 0)], [("MergeModulelist", 0), ("Concatenate", 1)]):
+                names = [converted.replace(targets[0], target).replace("*", EXPERT) for target in targets]
+            elif steps != [("Transpose", None)] or not naming.stacked_members(name):
+                raise UnknownArchitecture(f"transformers rearranges {name} on loading, and qrefit cannot undo that.")
+            break
+        for renaming in self._renamings:
+            names = [renaming.rename_source_key(name)[0] for name in names]
+        return names
+
+
+def from_model(model: Any) -> Inventory:
+    """The inventory of a model that `meta_model` built."""
+    checkpoint_names = _CheckpointNames(model)
+    state = model.state_dict()
+    shapes = {name: (tensor.shape, tensor.dtype) for name, tensor in state.items()}
+    modules = dict(model.named_modules(remove_duplicate=False))
+    decoder = set(model.get_decoder().modules())
+    head = model.get_output_embeddings()
+    float32 = [*(model._keep_in_fp32_modules_strict or ())]
+    if model.config.dtype == torch.float16:
+        float32 += model._keep_in_fp32_modules or ()
+
+    runs: list[tuple[Entry, int]] = []
+    tied, renames, stacked = {}, {}, []
+    for name, tensor in state.items():
+        names = checkpoint_names(name)
+        module = modules[naming.module_of(name)]
+        kept = tensor.is_floating_point() and any(re.search(key.replace("*", ".*"), name) for key in float32)
+        dtype = torch.float32 if kept else tensor.dtype
+        renames[name] = names[0]
+        if name in model.all_tied_weights_keys:
+            tied[names[0]] = tuple(tensor.shape)
+            continue
+        if EXPERT in names[0]:
+            found = [(entry, 0) for entry in split_stack(names, tensor.shape, dtype)]
+            renames[name] = " ".join(names)
+        elif _has_plain_experts(module, model) and is_plain_stack(name, shapes) and naming.stacked_members(names[0]):
+            found = [(entry, 0) for entry in split_stack(naming.stacked_members(names[0]), tensor.shape, dtype)]
+            stacked.append(names[0])
+        else:
+            template, index = naming.split_member(names[0])
+            found = [(_by_module(naming.new_entry(template, tensor.shape, dtype), module, head), index)]
+        for entry, index in found:
+            if entry.role != "other" and module not in decoder:
+                entry = replace(entry, role="other", reason=naming.TOWER)
+            runs.append((kept_in_float32(entry), index))
+
+    # A trainer may load only the language model of a multimodal checkpoint, which then has shorter names.
+    for name, target in list(renames.items()):
+        renames.setdefault(name.replace(".language_model.", ".", 1), target)
+    renames = {name: target for name, target in renames.items() if name != target}
+    return Inventory(gather(runs), tied, _extras(model), tuple(stacked), renames)
+
+
+def _has_plain_experts(module: nn.Module, model: Any) -> bool:
+    if hasattr(module, "is_transposed"):
+        return not module.is_transposed and bool(getattr(module, "is_concatenated", True))
+    # Llama 4 stacks its experts as [experts, inputs, outputs] without saying so.
+    gate_up = getattr(module, "gate_up_proj", None)
+    return not isinstance(gate_up, torch.Tensor) or gate_up.shape[1] == 2 * getattr(module, "down_proj").shape[2]  # noqa: B009
+
+
+def _by_module(entry: Entry, module: nn.Module, head: nn.Module | None) -> Entry:
+    """Corrects what the name suggests by what the module is."""
+    if module is head:
+        return replace(entry, role="other", reason=naming.HEAD)
+    if entry.role != "other" and not isinstance(module, nn.Linear):
+        reason = naming.EMBEDDING if isinstance(module, nn.Embedding) else f"{type(module).__name__} is no Linear"
+        return replace(entry, role="other", reason=reason, group=None)
+    return entry
+
+
+def _extras(model: Any) -> tuple[str, ...]:
+    text = model.config.get_text_config()
+    extras = [*COMPUTED, r"^(model\.)?mtp[._]", *sorted(model._keys_to_ignore_on_load_unexpected or ())]
+    # DeepSeek and its relatives store their draft head as further decoder layers.
+    for draft in range(min(getattr(text, "num_nextn_predict_layers", None) or 0, MAX_LAYERS)):
+        extras.append(rf"^model\.(language_model\.)?layers\.{text.num_hidden_layers + draft}\.")
+    return tuple(extras)

@@ -1,0 +1,100 @@
+"""A model's tensors before any recipe, gathered from names and shapes."""
+
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+
+import torch
+
+from qrefit._errors import RecipeError
+from qrefit._manifest import naming
+from qrefit._manifest.entry import Entry
+
+# Old checkpoints store these, and every model computes them anew.
+COMPUTED = (r"rotary_emb\.(inv_freq|cos_cached|sin_cached)$", r"(^|\.)position_ids$")
+MASTER_DTYPES = (torch.float32, torch.float64)
+
+Shapes = Mapping[str, tuple[Sequence[int], torch.dtype]]
+
+
+@dataclass(frozen=True)
+class Inventory:
+    """The entries without formats, and the other names that the model's tensors go by."""
+
+    entries: tuple[Entry, ...]
+    tied: dict[str, tuple[int, ...]] = field(default_factory=dict)  # Copies of another tensor, with their shapes.
+    extras: tuple[str, ...] = COMPUTED  # Expressions for what checkpoints hold and the model ignores.
+    stacked: tuple[str, ...] = ()  # The experts that transformers reads only in stacks, by checkpoint name.
+    renames: dict[str, str] = field(default_factory=dict)  # From a name in memory to one that the entries imply.
+
+
+def split_stack(members: Sequence[str], shape: Sequence[int], dtype: torch.dtype) -> list[Entry]:
+    """The entries in a `[experts, rows, cols]` tensor."""
+    return [naming.new_entry(name, (shape[1] // len(members), shape[2]), dtype, shape[0]) for name in members]
+
+
+def is_plain_stack(name: str, shapes: Shapes) -> bool:
+    """Whether a tensor stacks experts as `[experts, outputs, inputs]`, going by its neighbours' shapes."""
+    members, shape = naming.stacked_members(name), shapes[name][0]
+    if not members or len(shape) != 3 or shape[1] % len(members) or f"{name}_bias" in shapes:
+        return False
+    sides = set()
+    for other in naming.stacked_names(members[0].partition(".{}.")[0]):
+        if other in shapes and len(shapes[other][0]) == 3:
+            _, rows, cols = shapes[other][0]
+            sides.add(frozenset((rows // len(naming.stacked_members(other)), cols)))
+    return len(sides) == 1
+
+
+def gather(entries: Iterable[tuple[Entry, int]]) -> tuple[Entry, ...]:
+    """Joins runs of members, each given with its first index, into whole entries in the manifest's order."""
+    runs: dict[str, list[tuple[int, Entry]]] = {}
+    for entry, first in entries:
+        runs.setdefault(entry.name, []).append((first, entry))
+    joined = []
+    for found in runs.values():
+        entry, count = found[0][1], 0
+        for first, run in sorted(found, key=lambda pair: pair[0]):
+            if first != count:
+                fault = "is missing" if first > count else "is there twice"
+                raise RecipeError(f"{entry.member_name(min(first, count))} {fault}. Check the checkpoint's files.")
+            if run.shape != entry.shape:
+                raise RecipeError(
+                    f"{entry.member_name(first)} has shape {list(run.shape)}, and other experts of its layer "
+                    f"{list(entry.shape)}. qrefit needs a layer's routed experts to be alike."
+                )
+            count += run.count
+        joined.append(replace(entry, count=count))
+    sizes = Counter(entry.group for entry in joined)
+    joined = [entry if sizes[entry.group] > 1 else replace(entry, group=None) for entry in joined]
+    return tuple(sorted(joined, key=naming.entry_order))
+
+
+def from_shapes(shapes: Shapes) -> Inventory:
+    """The inventory of a checkpoint whose architecture transformers cannot describe."""
+    sizes: Counter[torch.dtype] = Counter()
+    for name, (shape, dtype) in shapes.items():
+        if len(shape) > 1 and name.endswith(("weight", "weight_packed")) and dtype.itemsize == 1:
+            raise RecipeError(f"{name} is already quantized. Start from the full-precision checkpoint.")
+        sizes[dtype] += torch.Size(shape).numel()
+    # Among 16-bit weights a float32 tensor was kept so on purpose. Among float32 weights it is a master copy.
+    masters = sizes.most_common(1)[0][0] in MASTER_DTYPES
+    runs: list[tuple[Entry, int]] = []
+    stacked = []
+    for name, (shape, dtype) in shapes.items():
+        if masters and dtype in MASTER_DTYPES:
+            dtype = torch.bfloat16
+        if is_plain_stack(name, shapes):
+            runs += [(entry, 0) for entry in split_stack(naming.stacked_members(name), shape, dtype)]
+            stacked.append(name)
+        elif not name.endswith("rotary_emb.inv_freq"):
+            template, index = naming.split_member(name)
+            runs.append((kept_in_float32(naming.new_entry(template, shape, dtype)), index))
+    return Inventory(gather(runs), stacked=tuple(stacked))
+
+
+def kept_in_float32(entry: Entry) -> Entry:
+    """A projection that the model holds in float32 is too sensitive to quantize."""
+    if entry.role != "other" and entry.dtype in MASTER_DTYPES:
+        return replace(entry, role="other", reason="the model keeps it in float32")
+    return entry

@@ -1,0 +1,132 @@
+"""Finds a model's `config.json` and safetensors headers, in a folder or on the hub, without reading weights."""
+
+import json
+import os
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from qrefit._errors import RecipeError
+from qrefit._manifest.inventory import Shapes
+
+MAX_JSON_BYTES = 64 << 20
+SAFETENSORS_DTYPES = {
+    "BOOL": torch.bool,
+    "U8": torch.uint8,
+    "I8": torch.int8,
+    "I16": torch.int16,
+    "I32": torch.int32,
+    "I64": torch.int64,
+    "F8_E4M3": torch.float8_e4m3fn,
+    "F8_E5M2": torch.float8_e5m2,
+    "F8_E8M0": torch.float8_e8m0fnu,
+    "F16": torch.float16,
+    "BF16": torch.bfloat16,
+    "F32": torch.float32,
+    "F64": torch.float64,
+}
+INDEX = "model.safetensors.index.json"
+
+
+def model_config(model: Any) -> dict[str, Any]:
+    """The `config.json` of a hub id, a folder, a transformers configuration or a transformers model."""
+    if isinstance(model, str | os.PathLike):
+        return _read_json(_config_file(os.fspath(model)))
+    if isinstance(model, Mapping):
+        return json.loads(json.dumps(dict(model), default=lambda value: str(value).removeprefix("torch.")))
+    config = getattr(model, "config", None) if isinstance(model, nn.Module) else model
+    if config is None or not hasattr(config, "to_json_string"):
+        raise RecipeError(
+            f"A {type(model).__name__} does not say which model it is. "
+            "Give a hub id, a folder, or a transformers model or configuration."
+        )
+    settings = json.loads(config.to_json_string())
+    if isinstance(model, nn.Module):
+        settings["architectures"] = [model_class(model).__name__]
+        # Casting a model leaves its configuration as it was.
+        dtype = next((weight.dtype for weight in model.parameters() if weight.ndim > 1), None)
+        if dtype in (torch.float16, torch.bfloat16):
+            settings["dtype"] = str(dtype).removeprefix("torch.")
+    return settings
+
+
+def model_class(model: nn.Module) -> type:
+    """The model's class, before FSDP made a subclass of it."""
+    return next(kind for kind in type(model).__mro__ if not kind.__name__.startswith("FSDP"))
+
+
+def _config_file(model: str) -> Path:
+    path = Path(model).expanduser()
+    if os.path.isdir(path):
+        if not (path / "config.json").is_file():
+            raise RecipeError(f"{model} has no config.json. Give the folder of a transformers checkpoint.")
+        return path / "config.json"
+    if os.path.isfile(path):
+        if path.suffix.lower() != ".json":
+            raise RecipeError(f"{model} is a file. Give the folder that holds the model's config.json.")
+        return path
+    if not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", model):
+        raise RecipeError(f"There is no folder {model!r}, and it is no hub id. Check the path.")
+    from huggingface_hub import hf_hub_download
+
+    try:
+        return Path(hf_hub_download(model, "config.json"))
+    except Exception as error:
+        raise RecipeError(
+            f"There is no folder {model!r}, and the hub gave no config.json for it ({type(error).__name__}). "
+            "Check the name, the network and your access to the model."
+        ) from error
+
+
+def _read_json(path: Path) -> dict[str, Any]:
+    try:
+        with path.open("rb") as file:
+            raw = file.read(MAX_JSON_BYTES + 1)
+        if len(raw) > MAX_JSON_BYTES:
+            raise ValueError(f"it is larger than {MAX_JSON_BYTES >> 20} MiB")
+        settings = json.loads(raw)
+        if not isinstance(settings, dict):
+            raise ValueError("it holds no JSON object")
+    except (OSError, ValueError, RecursionError) as error:
+        raise RecipeError(f"{path} cannot be read: {error}. Repair it, or download it again.") from None
+    return settings
+
+
+def checkpoint_shapes(model: str | os.PathLike[str]) -> Shapes:
+    """The shape and dtype of each tensor, from the headers of the safetensors files. Empty if there are none."""
+    from safetensors import SafetensorError, safe_open
+
+    folder = _config_file(os.fspath(model)).parent
+    if (folder / INDEX).is_file():
+        files = [folder / name for name in sorted(set(_read_json(folder / INDEX).get("weight_map", {}).values()))]
+    else:
+        files = sorted(folder.glob("model.safetensors")) or sorted(folder.glob("*.safetensors"))
+    if not os.path.exists(os.path.expanduser(model)) and not (files and all(file.is_file() for file in files)):
+        return _hub_shapes(os.fspath(model))
+    shapes = {}
+    for file in files:
+        try:
+            with safe_open(file, "pt") as tensors:
+                for name in tensors.keys():  # noqa: SIM118
+                    header = tensors.get_slice(name)
+                    shapes[name] = (header.get_shape(), SAFETENSORS_DTYPES[header.get_dtype()])
+        except (OSError, SafetensorError, KeyError) as error:
+            raise RecipeError(f"{file} cannot be read: {error}. Download it again.") from None
+    return shapes
+
+
+def _hub_shapes(model: str) -> Shapes:
+    from huggingface_hub import get_safetensors_metadata
+
+    try:
+        files = get_safetensors_metadata(model).files_metadata.values()
+        return {name: (t.shape, SAFETENSORS_DTYPES[t.dtype]) for file in files for name, t in file.tensors.items()}
+    except Exception as error:
+        raise RecipeError(
+            f"The hub gave no safetensors headers for {model} ({type(error).__name__}). "
+            "Download the model, and give its folder."
+        ) from error

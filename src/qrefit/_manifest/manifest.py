@@ -1,0 +1,184 @@
+"""The list of tensors that trainer and engine agree on."""
+
+import hashlib
+import json
+import os
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import nn
+
+from qrefit._errors import RecipeError
+from qrefit._formats import FORMATS
+from qrefit._manifest import naming
+from qrefit._manifest.architecture import UnknownArchitecture, from_model, meta_model
+from qrefit._manifest.choice import apply_recipe, summary
+from qrefit._manifest.entry import Entry, Piece, Source
+from qrefit._manifest.inventory import COMPUTED, from_shapes
+from qrefit._manifest.locate import checkpoint_shapes, model_class, model_config
+from qrefit._recipe import Recipe
+
+_VERSION = 1
+# What the two sides must agree on, besides the names and their order.
+_AGREED = ("shape", "dtype", "count", "format", "rule", "activations", "group", "frozen")
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Manifest:
+    """Every tensor of a model with its format, a layer's entries side by side."""
+
+    entries: tuple[Entry, ...]
+    recipe: Recipe
+    config: dict[str, Any] | None = None
+    tied: dict[str, tuple[int, ...]] = field(default_factory=dict)
+    extras: tuple[str, ...] = COMPUTED
+    stacked: tuple[str, ...] = ()
+    # As in Inventory. None until `sources` needs them: they belong to this process's version of transformers.
+    renames: dict[str, str] | None = None
+
+    @classmethod
+    def resolve(cls, model: Any, recipe: Recipe) -> "Manifest":
+        """`model` is a hub id, a folder, a configuration or a transformers model. No weights are read."""
+        config = model_config(model)
+        try:
+            found = from_model(meta_model(config, model_class(model) if isinstance(model, nn.Module) else None))
+        except UnknownArchitecture as error:
+            shapes = checkpoint_shapes(model) if isinstance(model, str | os.PathLike) else None
+            if not shapes:
+                raise RecipeError(
+                    f"{error} Give a folder with its safetensors files, or update transformers."
+                ) from None
+            found = from_shapes(shapes)
+        entries = apply_recipe(found.entries, recipe, _absent_names(found.tied))
+        return cls(entries, recipe, config, found.tied, found.extras, found.stacked, found.renames)
+
+    def with_recipe(self, recipe: Recipe) -> "Manifest":
+        """The same model under another recipe."""
+        return replace(self, entries=apply_recipe(self.entries, recipe, _absent_names(self.tied)), recipe=recipe)
+
+    @cached_property
+    def digest(self) -> str:
+        rows = [[entry.name, *(getattr(entry, key) for key in _AGREED)] for entry in self.entries]
+        return hashlib.sha256(json.dumps(rows, default=str).encode()).hexdigest()
+
+    @cached_property
+    def layers(self) -> dict[str, range]:
+        """The indices of each layer's entries."""
+        layers: dict[str, range] = {}
+        for index, entry in enumerate(self.entries):
+            layers[entry.layer] = range(layers[entry.layer].start if entry.layer in layers else index, index + 1)
+        return layers
+
+    @cached_property
+    def sources(self) -> dict[str, Source]:
+        """Every name that a trainer may use: the checkpoint's and the model's, separate and stacked, tied copies."""
+        sources = {name: Source(torch.Size(shape), ()) for name, shape in self.tied.items()}
+        indices = {entry.name: index for index, entry in enumerate(self.entries)}
+        containers = {}
+        for index, entry in enumerate(self.entries):
+            shape = torch.Size(entry.shape)
+            for member in range(entry.count):
+                sources[entry.member_name(member)] = Source(shape, (Piece(index, member),))
+            if container := naming.experts_of(entry):
+                containers[container] = None
+        for container in containers:
+            for name in naming.stacked_names(container):
+                if name not in sources and (stack := self._stack(naming.stacked_members(name), indices)):
+                    sources[name] = stack
+        renames = self._local_renames() if self.renames is None else self.renames
+        renamed = {name: sources.get(to) or self._stack(to.split(), indices) for name, to in renames.items()}
+        return sources | {name: source for name, source in renamed.items() if source and name not in sources}
+
+    def _stack(self, members: Sequence[str], indices: Mapping[str, int]) -> Source | None:
+        if not all(name in indices for name in members):
+            return None
+        first = self.entries[indices[members[0]]]
+        rows, cols = first.shape
+        pieces = tuple(
+            Piece(indices[name], 0, first.count, (place * rows, (place + 1) * rows) if members[1:] else None)
+            for place, name in enumerate(members)
+        )
+        return Source(torch.Size((first.count, rows * len(members), cols)), pieces)
+
+    def _local_renames(self) -> dict[str, str]:
+        try:
+            return from_model(meta_model(self.config)).renames if self.config else {}
+        except UnknownArchitecture:
+            return {}
+
+    def is_extra(self, name: str) -> bool:
+        """Whether checkpoints hold this tensor though the model ignores it, as with draft heads and rotary tables."""
+        return name not in self.sources and any(re.search(pattern, name) for pattern in self.extras)
+
+    def differences(self, other: "Manifest") -> list[str]:
+        """How `other` differs, as lines that say `here` of this manifest and `there` of the other."""
+        ours, theirs = ({entry.name: entry for entry in side.entries} for side in (self, other))
+        kinds: dict[str, list[str]] = {}
+        for name in ours | theirs:
+            if name not in ours or name not in theirs:
+                kinds.setdefault("only here" if name in ours else "only there", []).append(name)
+                continue
+            for key in _AGREED:
+                here, there = getattr(ours[name], key), getattr(theirs[name], key)
+                if here != there:
+                    kind = "fused otherwise" if key == "group" else f"{key} {_shown(here)} here, {_shown(there)} there"
+                    kinds.setdefault(kind, []).append(name)
+                    break
+        lines = [f"{kind}: {summary(names)}" for kind, names in kinds.items()]
+        return lines or ([] if self.digest == other.digest else ["the same tensors, in another order"])
+
+    def to_dict(self) -> dict[str, Any]:
+        """JSON-safe. What entries have in common is written once."""
+        kinds: dict[tuple[Any, ...], int] = {}
+        rows = []
+        for e in self.entries:
+            kind = (e.shape, _shown(e.dtype), e.count, e.role, e.format, e.rule, e.frozen, e.reason, e.activations)
+            rows.append([e.name, e.layer, e.group, kinds.setdefault(kind, len(kinds))])
+        return {
+            "version": _VERSION,
+            "recipe": self.recipe._to_dict(),
+            "config": self.config,
+            "kinds": [[list(shape), *rest] for shape, *rest in kinds],
+            "entries": rows,
+            "tied": {name: list(shape) for name, shape in self.tied.items()},
+            "extras": list(self.extras),
+            "stacked": list(self.stacked),
+        }
+
+    @classmethod
+    def from_dict(cls, data: Mapping[str, Any]) -> "Manifest":
+        """The inverse of `to_dict`. The entries are taken as given."""
+        try:
+            if data["version"] != _VERSION:
+                raise ValueError(f"it has version {data['version']}, not {_VERSION}")
+            entries = []
+            for name, layer, group, kind in data["entries"]:
+                shape, dtype, count, role, format, *rest = data["kinds"][kind]
+                if not isinstance(getattr(torch, dtype, None), torch.dtype) or format not in (None, *FORMATS):
+                    raise ValueError(f"{name} has the dtype {dtype} and the format {format}")
+                entries.append(
+                    Entry(name, tuple(shape), getattr(torch, dtype), count, role, layer, group, format, *rest)
+                )
+            tied = {name: tuple(shape) for name, shape in data["tied"].items()}
+            recipe = Recipe._from_dict(data["recipe"])
+            return cls(tuple(entries), recipe, data["config"], tied, tuple(data["extras"]), tuple(data["stacked"]))
+        except (AttributeError, LookupError, TypeError, ValueError) as error:
+            raise RecipeError(
+                f"The manifest cannot be read ({error!r}). Use one version of qrefit on both sides."
+            ) from error
+
+    def __repr__(self) -> str:
+        return f"Manifest({len(self.entries)} entries, {self.recipe}, digest {self.digest[:12]})"
+
+
+def _absent_names(tied: Mapping[str, Any]) -> list[str]:
+    """Names that ignore lists rightly hold though they are no entries."""
+    return [*tied, "lm_head.weight"]
+
+
+def _shown(value: object) -> str:
+    return "none" if value is None else str(value).removeprefix("torch.")

@@ -1,0 +1,104 @@
+"""Which layers get which format."""
+
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass, field
+from typing import Any
+
+from qrefit._errors import RecipeError
+from qrefit._formats import FORMATS
+from qrefit._recipe.files import read_settings
+from qrefit._recipe.patterns import checked_patterns
+
+_FULL_PRECISION = ("", "none", "null", "bf16", "bfloat16")
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """Which layers get which format: `fp8`, `mxfp8`, `mxfp4`, `nvfp4`, or `None` for full precision.
+
+    Args:
+        linear: The format of the language model's projections, shared experts included.
+        moe: The format of the routed experts.
+        ignore: Layers that stay in full precision: `re:` expressions, globs, or whole dotted name components.
+        scale_rule: `floor`, `round_up` or `even`, for those of the two formats that have that rule.
+        activations: False for weight-only kernels.
+        frozen: Patterns for the tensors that the trainer never sends. They keep the checkpoint's values.
+    """
+
+    linear: str | None = None
+    moe: str | None = None
+    ignore: Sequence[str] = ()
+    _: KW_ONLY
+    scale_rule: str | None = None
+    activations: bool = True
+    frozen: Sequence[str] = ()
+    # What a verl file's `qat` block covers. Only a model can tell whether that is what the rollout covers.
+    _qat: "Recipe | None" = field(default=None, init=False, repr=False, compare=False)
+
+    def __post_init__(self) -> None:
+        for setting in ("linear", "moe"):
+            object.__setattr__(self, setting, _checked_format(setting, getattr(self, setting)))
+        for setting in ("ignore", "frozen"):
+            object.__setattr__(self, setting, checked_patterns(setting, getattr(self, setting)))
+        if not isinstance(self.activations, bool):
+            raise RecipeError(f"`activations` is {self.activations!r}. Write true or false, without quotes.")
+        if self.scale_rule is not None:
+            object.__setattr__(self, "scale_rule", self._checked_rule())
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str]) -> "Recipe":
+        """Reads a YAML or JSON file: either this class's arguments, or a verl configuration."""
+        try:
+            return cls._from_dict(read_settings(path))
+        except RecipeError as error:
+            raise RecipeError(f"{path}: {error}") from None
+
+    def _checked_rule(self) -> str:
+        rule = str(self.scale_rule).strip().lower().replace("-", "_")
+        formats = [FORMATS[name] for name in dict.fromkeys((self.linear, self.moe)) if name]
+        if any(rule in format.rules for format in formats):
+            return rule
+        offers = "; ".join(f"{format.name} has {', '.join(format.rules) or 'none'}" for format in formats)
+        raise RecipeError(
+            f"No format of this recipe has the scale rule {self.scale_rule!r}: {offers or 'it has no format'}. "
+            "Choose another, or leave `scale_rule` out."
+        )
+
+    def _rule(self, format: str) -> str:
+        """The scale rule of one of the recipe's formats."""
+        return FORMATS[format].rule(self.scale_rule if self.scale_rule in FORMATS[format].rules else None)
+
+    def _to_dict(self) -> dict[str, Any]:
+        settings = {
+            "linear": self.linear,
+            "moe": self.moe,
+            "ignore": list(self.ignore),
+            "scale_rule": self.scale_rule,
+            "activations": self.activations,
+            "frozen": list(self.frozen),
+        }
+        return settings if self._qat is None else settings | {"qat": self._qat._to_dict()}
+
+    @classmethod
+    def _from_dict(cls, settings: Mapping[str, Any]) -> "Recipe":
+        arguments = dict(settings)
+        qat = arguments.pop("qat", None)
+        try:
+            recipe = cls(**arguments)
+            object.__setattr__(recipe, "_qat", None if qat is None else cls(**qat))
+        except TypeError as error:
+            raise RecipeError(f"The recipe is malformed: {error}. Use one version of qrefit on both sides.") from None
+        return recipe
+
+
+def _checked_format(setting: str, value: object) -> str | None:
+    name = str(value).strip().lower()
+    if name in _FULL_PRECISION:
+        return None
+    if name not in FORMATS:
+        raise RecipeError(
+            f"`{setting}` is {repr(value)[:80]}, which is no format. Write one of {', '.join(FORMATS)}, "
+            "or none for full precision."
+        )
+    return name
