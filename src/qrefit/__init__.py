@@ -9,6 +9,8 @@ if TYPE_CHECKING:
     from qrefit._errors import QrefitError as QrefitError
     from qrefit._errors import RecipeError as RecipeError
     from qrefit._errors import SyncError as SyncError
+    from qrefit._export import export as export
+    from qrefit._export import save as save
     from qrefit._formats import QuantizedTensor as QuantizedTensor
     from qrefit._mismatch.k3 import k3 as k3
     from qrefit._quantize import fake_quantize as fake_quantize
@@ -23,9 +25,11 @@ _HOMES = {
     "Recipe": "_recipe",
     "RecipeError": "_errors",
     "SyncError": "_errors",
+    "export": "_export",
     "fake_quantize": "_quantize",
     "k3": "_mismatch.k3",
     "quantize": "_quantize",
+    "save": "_export",
 }
 
 if not TYPE_CHECKING:

@@ -2,7 +2,7 @@
 
 import typer
 
-from qrefit._cli import demo
+from qrefit._cli import demo, export, plan
 from qrefit._cli.reporting import reported
 
 app = typer.Typer(
@@ -20,6 +20,8 @@ def _about() -> None:
 
 
 app.command()(reported(demo.demo))
+app.command()(reported(plan.plan))
+app.command()(reported(export.export))
 
 
 def main() -> None:

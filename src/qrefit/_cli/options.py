@@ -5,7 +5,6 @@ def plan(model: Model, recipe: RecipeFile = None, linear: Linear = None, moe: Mo
     chosen = build_recipe(recipe, linear, moe, ignore, frozen, scale_rule)
 """
 
-import dataclasses
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -55,4 +54,4 @@ def build_recipe(
     for field, value in (("linear", linear), ("moe", moe), ("scale_rule", scale_rule)):
         if value is not None:
             changes[field] = None if value.strip().lower() in ("none", "null") else value
-    return dataclasses.replace(base, **changes)
+    return Recipe._from_dict(base._to_dict() | changes)  # Unlike `replace`, this keeps the check of a `qat` block.

@@ -139,7 +139,7 @@ def from_model(model: Any) -> Inventory:
         if EXPERT in names[0]:
             found = [(entry, 0) for entry in split_stack(names, tensor.shape, dtype)]
             renames[name] = " ".join(names)
-        elif _has_plain_experts(module, model) and is_plain_stack(name, shapes) and naming.stacked_members(names[0]):
+        elif _has_plain_experts(module) and is_plain_stack(name, shapes) and naming.stacked_members(names[0]):
             found = [(entry, 0) for entry in split_stack(naming.stacked_members(names[0]), tensor.shape, dtype)]
             stacked.append(names[0])
         else:
@@ -157,12 +157,8 @@ def from_model(model: Any) -> Inventory:
     return Inventory(gather(runs), tied, _extras(model), tuple(stacked), renames)
 
 
-def _has_plain_experts(module: nn.Module, model: Any) -> bool:
-    if hasattr(module, "is_transposed"):
-        return not module.is_transposed and bool(getattr(module, "is_concatenated", True))
-    # Llama 4 stacks its experts as [experts, inputs, outputs] without saying so.
-    gate_up = getattr(module, "gate_up_proj", None)
-    return not isinstance(gate_up, torch.Tensor) or gate_up.shape[1] == 2 * getattr(module, "down_proj").shape[2]  # noqa: B009
+def _has_plain_experts(module: nn.Module) -> bool:
+    return not getattr(module, "is_transposed", False) and getattr(module, "is_concatenated", True)
 
 
 def _by_module(entry: Entry, module: nn.Module, head: nn.Module | None) -> Entry:

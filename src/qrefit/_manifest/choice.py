@@ -111,7 +111,8 @@ class Chooser:
         """Refuses a `qat` block that has covered other layers than the rollout so far."""
         if self._disagreements:
             kinds = "; ".join(
-                f"{trained or 'full precision'} in QAT but {served or 'full precision'} in the rollout: {summary(names)}"
+                f"{trained or 'Full precision'} in QAT but {served or 'full precision'} in the rollout: "
+                + summary(names)
                 for (trained, served), names in self._disagreements.items()
             )
             raise RecipeError(

@@ -8,7 +8,7 @@ import torch
 
 from qrefit._errors import RecipeError
 from qrefit._manifest import naming
-from qrefit._manifest.entry import Entry
+from qrefit._manifest.entry import EXPERT, Entry
 
 # Old checkpoints store these, and every model computes them anew.
 COMPUTED = (r"rotary_emb\.(inv_freq|cos_cached|sin_cached)$", r"(^|\.)position_ids$")
@@ -28,6 +28,12 @@ class Inventory:
     renames: dict[str, str] = field(default_factory=dict)  # From a name in memory to one that the entries imply.
 
 
+def is_quantized(name: str, dtype: torch.dtype) -> bool:
+    """Whether a tensor is the weight of a checkpoint that was quantized before, by any tool."""
+    is_weight = name.endswith(("weight", "weight_packed", "_proj", "_proj_blocks"))
+    return is_weight and (dtype.itemsize == 1 or not dtype.is_floating_point)
+
+
 def split_stack(members: Sequence[str], shape: Sequence[int], dtype: torch.dtype) -> list[Entry]:
     """The entries in a `[experts, rows, cols]` tensor."""
     return [naming.new_entry(name, (shape[1] // len(members), shape[2]), dtype, shape[0]) for name in members]
@@ -38,12 +44,15 @@ def is_plain_stack(name: str, shapes: Shapes) -> bool:
     members, shape = naming.stacked_members(name), shapes[name][0]
     if not members or len(shape) != 3 or shape[1] % len(members) or f"{name}_bias" in shapes:
         return False
-    sides = set()
-    for other in naming.stacked_names(members[0].partition(".{}.")[0]):
-        if other in shapes and len(shapes[other][0]) == 3:
-            _, rows, cols = shapes[other][0]
-            sides.add(frozenset((rows // len(naming.stacked_members(other)), cols)))
-    return len(sides) == 1
+    neighbours = [other for other in naming.stacked_names(members[0].partition(f".{EXPERT}.")[0]) if other in shapes]
+    return len({expert_sizes(other, shapes[other][0]) for other in neighbours if len(shapes[other][0]) == 3}) == 1
+
+
+def expert_sizes(name: str, shape: Sequence[int]) -> tuple[int, int]:
+    """The hidden and intermediate sizes that a stack implies. A layer's stacks disagree if they are transposed."""
+    members = naming.stacked_members(name)
+    rows, cols = shape[1] // len(members), shape[2]
+    return (rows, cols) if members[0].endswith((".down_proj.weight", ".w2.weight")) else (cols, rows)
 
 
 def gather(entries: Iterable[tuple[Entry, int]]) -> tuple[Entry, ...]:
@@ -74,7 +83,7 @@ def from_shapes(shapes: Shapes) -> Inventory:
     """The inventory of a checkpoint whose architecture transformers cannot describe."""
     sizes: Counter[torch.dtype] = Counter()
     for name, (shape, dtype) in shapes.items():
-        if len(shape) > 1 and name.endswith(("weight", "weight_packed")) and dtype.itemsize == 1:
+        if is_quantized(name, dtype):
             raise RecipeError(f"{name} is already quantized. Start from the full-precision checkpoint.")
         sizes[dtype] += torch.Size(shape).numel()
     # Among 16-bit weights a float32 tensor was kept so on purpose. Among float32 weights it is a master copy.

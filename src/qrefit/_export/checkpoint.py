@@ -1,0 +1,110 @@
+"""`save`: a whole checkpoint folder, written with the memory of a few buckets."""
+
+import os
+import shutil
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from qrefit._dialects import Dialect, get_dialect
+from qrefit._errors import QrefitError
+from qrefit._export.companions import companion_files, origin_of
+from qrefit._export.destination import checked_destination, ownership, whole_or_nothing
+from qrefit._export.shards import Shards, Stored
+from qrefit._export.tensors import Pair, checkpoint_tensors, resolve_source
+from qrefit._manifest import EXPERT, Manifest
+from qrefit._manifest.locate import checkpoint_shapes
+from qrefit._recipe import Recipe
+from qrefit._weights import Checkpoint, model_of
+
+
+def save(model: Any, recipe: Recipe, folder: str | os.PathLike[str], *, dialect: str = "compressed-tensors") -> None:
+    """Writes a quantized safetensors checkpoint, with its `config.json` and the tokenizer of the model's origin.
+
+    The folder appears whole or not at all.
+
+    Args:
+        model: A transformers model in any wrappers, a folder or a hub id.
+        recipe: Which layers get which format.
+        folder: A new or empty folder, or one that holds only an earlier save, which is replaced.
+        dialect: `"compressed-tensors"`, `"native"`, `"modelopt"`, or `"sglang"` for what stock SGLang loads.
+
+    Raises:
+        RecipeError: The recipe does not suit the model, or the dialect cannot express it.
+        QrefitError: The model is already quantized or has a faulty tensor, or the folder cannot be written.
+    """
+    write_checkpoint(model, recipe, folder, get_dialect(dialect))
+
+
+def write_checkpoint(
+    model: Any,
+    recipe: Recipe,
+    folder: str | os.PathLike[str],
+    dialect: Dialect,
+    on_progress: Callable[[int, int], None] = lambda done, total: None,
+) -> Manifest:
+    """Does what `save` does, and tells `on_progress` how many of the bytes are written."""
+    module = model_of(model)
+    if module is None and not isinstance(model, str | os.PathLike):
+        raise QrefitError(
+            f"A {type(model).__name__} has no configuration to save. Pass a transformers model, a folder or a hub id, "
+            "or take the tensors from export()."
+        )
+    # What can be refused from the configuration is refused before any weights are downloaded.
+    manifest = resolve_source(model if module is None else module, recipe)
+    dialect.check(manifest)
+    weights = Checkpoint(model) if module is None else model
+    origin = weights.folder if module is None else origin_of(module)
+    destination = checked_destination(folder, origin)
+
+    found = checkpoint_shapes(weights.folder) if module is None else {}
+    extras = [Stored(name, dtype, tuple(shape)) for name, (shape, dtype) in found.items() if manifest.is_extra(name)]
+    stacks = [name for name in found if name in manifest.sources and len(found[name][0]) == 3]
+    shards = Shards([*_layout(manifest, dialect, [*stacks, *manifest.stacked]), *extras])
+    quantization = dialect.quantization_config(manifest, [(extra.name, extra.shape) for extra in extras])
+    companions = companion_files(manifest, quantization, origin, module)
+
+    try:
+        with whole_or_nothing(destination, shards.nbytes) as partial:
+            tensors = _counted(checkpoint_tensors(manifest, weights, dialect), shards.nbytes, on_progress)
+            shards.write(partial, tensors, ownership([*shards.files, *companions]))
+            for name, content in companions.items():
+                if isinstance(content, Path):
+                    shutil.copyfile(content, partial / name)
+                else:
+                    (partial / name).write_text(content, encoding="utf-8")
+    except OSError as error:
+        raise QrefitError(f"Cannot write {folder}: {error}. Nothing there has changed.") from error
+    return manifest
+
+
+def _layout(manifest: Manifest, dialect: Dialect, stacks: Iterable[str]) -> Iterator[Stored]:
+    """The checkpoint's tensors. Unquantized experts go back into those of `stacks` that hold them."""
+    restacked: dict[int, Stored | None] = {}
+    for name in stacks:
+        source = manifest.sources[name]
+        indices = [piece.entry for piece in source.pieces]
+        entries = [manifest.entries[index] for index in indices]
+        if entries and entries[0].role == "expert" and entries[0].format is None and indices[0] not in restacked:
+            pieces = [entry.member_name(expert) for expert in range(source.shape[0]) for entry in entries]
+            restacked |= dict.fromkeys(indices)
+            restacked[indices[0]] = Stored(name, entries[0].dtype, tuple(source.shape), pieces)
+    for index, entry in enumerate(manifest.entries):
+        if index in restacked:
+            yield from filter(None, [restacked[index]])
+            continue
+        # Spelling no members at all shows each tensor's name, dtype and shape.
+        empty = dialect.spell(entry, {part.name: torch.empty(0, *part.shape, dtype=part.dtype) for part in entry.parts})
+        for member in range(entry.count):
+            for name, stack in empty.items():
+                yield Stored(name.replace(EXPERT, str(member)), stack.dtype, tuple(stack.shape[1:]))
+
+
+def _counted(tensors: Iterable[Pair], total: int, on_progress: Callable[[int, int], None]) -> Iterator[Pair]:
+    done = 0
+    for name, tensor in tensors:
+        yield name, tensor
+        done += tensor.nbytes
+        on_progress(done, total)

@@ -1,0 +1,94 @@
+"""`export`: weights to checkpoint tensors, lazily."""
+
+import os
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+import torch
+
+from qrefit._dialects import Dialect, get_dialect, members
+from qrefit._errors import QrefitError
+from qrefit._export.stream import export_stream
+from qrefit._manifest import Manifest
+from qrefit._manifest.choice import Chooser
+from qrefit._manifest.locate import model_config
+from qrefit._recipe import Recipe
+from qrefit._sender import quantized_runs
+from qrefit._weights import Checkpoint, model_of, named_tensors
+
+Pair = tuple[str, torch.Tensor]
+
+# Large enough to hide the cost of a launch. Sources are up to four times larger, and are held until it is full.
+BUCKET_BYTES = 32 << 20
+
+
+def export(
+    weights: Any, recipe: Recipe, *, dialect: str = "compressed-tensors", config: Any = None
+) -> Iterator[tuple[str, torch.Tensor]]:
+    """Lazily yields the `(name, tensor)` pairs of a quantized checkpoint, routed experts one by one.
+
+    Each tensor owns its memory, and lies on its source's device.
+
+    Args:
+        weights: A module, a mapping, an iterable of `(name, tensor)` in any order, a folder or a hub id.
+        recipe: Which layers get which format.
+        dialect: `"compressed-tensors"`, `"native"`, `"modelopt"` or `"sglang"`. Block FP8 is always written natively.
+        config: For weights that are no transformers model: its configuration, folder or hub id. With it, names become
+            the checkpoint's and every tensor must arrive. Without it, each tensor is judged by its name and shape.
+
+    Raises:
+        RecipeError: The recipe does not suit the model, or the dialect lacks one of its formats.
+        QrefitError: A tensor is missing, unknown, repeated, misshapen, already quantized or not finite.
+    """
+    spelling = get_dialect(dialect)
+    chooser = Chooser(recipe)
+    if isinstance(weights, str | os.PathLike):
+        weights = Checkpoint(weights)
+    if config is None:
+        config = weights.folder if isinstance(weights, Checkpoint) else model_of(weights)
+    if config is None:
+        for format in filter(None, (recipe.linear, recipe.moe)):
+            spelling.spelling(format)
+        return export_stream(named_tensors(weights).items, chooser, spelling)
+    manifest = resolve_source(config, recipe)
+    for format in {entry.format for entry in manifest.entries if entry.format}:
+        spelling.spelling(format)
+    pairs = checkpoint_tensors(manifest, weights, spelling)
+    return ((name, tensor.detach().clone(memory_format=torch.contiguous_format)) for name, tensor in pairs)
+
+
+def resolve_source(model: Any, recipe: Recipe) -> Manifest:
+    """The manifest of a model that is still in full precision."""
+    config = model_config(model)
+    for section in (config, config.get("text_config") or {}):
+        if quantization := section.get("quantization_config") or section.get("compression_config"):
+            method = quantization.get("quant_method") if isinstance(quantization, Mapping) else None
+            raise QrefitError(
+                f"The model is already quantized ({method or 'by an unnamed method'}), and a second rounding would "
+                "add to its error. Start from the BF16 checkpoint."
+            )
+    return Manifest.resolve(model, recipe)
+
+
+def checkpoint_tensors(manifest: Manifest, weights: Any, dialect: Dialect) -> Iterator[Pair]:
+    """The manifest's tensors and the source's extras. Each is valid until the next is asked for."""
+    extras: list[Pair] = []
+    if not isinstance(weights, Mapping | torch.nn.Module | list | tuple):
+        weights = _set_extras_aside(manifest, named_tensors(weights).items, extras)
+    for entry, first, parts in quantized_runs(manifest, weights, bucket_bytes=BUCKET_BYTES):
+        yield from members(dialect.spell(entry, parts), first)
+        while extras:
+            yield extras.pop(0)
+    if isinstance(weights, Mapping):
+        yield from ((name, weights[name]) for name in weights if manifest.is_extra(name))
+    elif isinstance(weights, list | tuple):
+        yield from ((name, tensor) for name, tensor in weights if manifest.is_extra(name))
+    yield from extras
+
+
+def _set_extras_aside(manifest: Manifest, pairs: Iterable[Pair], extras: list[Pair]) -> Iterator[Pair]:
+    for name, tensor in pairs:
+        if manifest.is_extra(name):
+            extras.append((name, tensor.detach().clone()))
+        else:
+            yield name, tensor
