@@ -12,6 +12,9 @@ if TYPE_CHECKING:
     from qrefit._export import export as export
     from qrefit._export import save as save
     from qrefit._formats import QuantizedTensor as QuantizedTensor
+    from qrefit._link import Link as Link
+    from qrefit._link import SyncReport as SyncReport
+    from qrefit._link import connect as connect
     from qrefit._mismatch.k3 import k3 as k3
     from qrefit._quantize import fake_quantize as fake_quantize
     from qrefit._quantize import quantize as quantize
@@ -20,11 +23,14 @@ if TYPE_CHECKING:
 # A name is imported when it is first used, so that `qrefit --help` does not wait for torch.
 _HOMES = {
     "EngineBlocked": "_errors",
+    "Link": "_link",
     "QrefitError": "_errors",
     "QuantizedTensor": "_formats",
     "Recipe": "_recipe",
     "RecipeError": "_errors",
     "SyncError": "_errors",
+    "SyncReport": "_link",
+    "connect": "_link",
     "export": "_export",
     "fake_quantize": "_quantize",
     "k3": "_mismatch.k3",

@@ -1,0 +1,104 @@
+"""A link's conversation with one engine."""
+
+import time
+from collections import Counter
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
+from typing import Any
+
+from qrefit._errors import SyncError
+from qrefit._manifest import Manifest
+from qrefit._transaction import LocalEngine
+from qrefit._transport.buffers import host_id
+from qrefit._transport.wire import Endpoint, Message
+
+# Every message is safe to repeat, so one whose reply was lost is simply sent again.
+_RETRY_DELAYS = (0.05, 0.5)
+
+
+def serving(status: Message) -> str:
+    """What an engine serves after a failed attempt, from its last reply."""
+    if "committed" in status:
+        return f"The sync had already completed: the engine serves version {status['committed']}."
+    if status.get("state") == "serving":
+        return f"Nothing changed: the engine still serves version {status['version']}."
+    if status.get("state") == "blocked":
+        return "The engine is blocked, and refuses to generate until a sync succeeds."
+    if status.get("state") == "updating":
+        return "The engine is paused for another sync."
+    return "The engine's state is unknown. If it runs, it serves one whole version, or none, once the lease ends."
+
+
+class Replica:
+    """Messages go out in order, from a thread of their own, while the caller quantizes the next bucket."""
+
+    def __init__(self, endpoint: Endpoint) -> None:
+        self.endpoint = endpoint
+        self.is_local = isinstance(endpoint, LocalEngine)
+        try:
+            self.hello = self.call({"op": "hello"})
+        except BaseException:
+            endpoint.close()
+            raise
+        self.manifest = Manifest.from_dict(self.hello["manifest"])
+        if self.manifest.digest != self.hello["ranks"][0]["digest"]:
+            raise SyncError(f"{endpoint.name} reads its manifest otherwise. Install one qrefit on both sides.")
+        self.is_near = not self.is_local and all(rank["host"] == host_id() for rank in self.hello["ranks"])
+        self.device_type: str = self.hello["ranks"][0]["device"]
+        self.attached = False
+        self._worker = None if self.is_local else ThreadPoolExecutor(1, "qrefit-link")
+        self.reset()
+
+    def reset(self) -> None:
+        self.error: str | None = None
+        self.replies: dict[str, Message] = {}
+        self.seconds: Counter[str] = Counter()
+
+    def _exchange(self, message: Message, payload: Any = b"") -> Message:
+        for delay in _RETRY_DELAYS:
+            try:
+                return self.endpoint.call(message, payload)
+            except OSError:
+                time.sleep(delay)
+        try:
+            return self.endpoint.call(message, payload)
+        except OSError as error:
+            return {"error": f"{self.endpoint.name} cannot be reached: {error}."}
+
+    def call(self, message: Message) -> Message:
+        reply = self._exchange(message)
+        if "error" in reply:
+            raise SyncError(reply["error"])
+        return reply
+
+    def _step(self, message: Message, payload: Any) -> None:
+        op = message["op"]
+        if self.error is not None and op != "abort":
+            return
+        started = time.perf_counter()
+        reply = self.replies[op] = self._exchange(message, payload)
+        self.error = self.error or reply.get("error")
+        inside = {phase: reply.get(phase, 0.0) for phase in ("drain", "rebuild")}
+        self.seconds.update(inside)
+        self.seconds.update(
+            {"transfer" if op == "bucket" else op: time.perf_counter() - started - sum(inside.values())}
+        )
+
+    def post(self, message: Message, payload: Any = b"") -> Future[None]:
+        """One step of an attempt. After an error, only `abort` still goes out."""
+        if self._worker is not None:
+            return self._worker.submit(self._step, message, payload)
+        self._step(message, payload)
+        done: Future[None] = Future()
+        done.set_result(None)
+        return done
+
+    def tell(self, message: Message) -> None:
+        """For messages whose loss does no harm."""
+        with suppress(OSError):
+            self.endpoint.call(message)
+
+    def close(self) -> None:
+        if self._worker is not None:
+            self._worker.shutdown()
+        self.endpoint.close()

@@ -1,0 +1,8 @@
+"""Buckets to live storage: the engine's own cold load, repeated one layer at a time."""
+
+from qrefit._receiver.adapter import Adapter
+from qrefit._receiver.blank import Blank
+from qrefit._receiver.probe import probe_parts
+from qrefit._receiver.receiver import Receiver
+
+__all__ = ["Adapter", "Blank", "Receiver", "probe_parts"]

@@ -1,0 +1,152 @@
+"""One rank's part in an attempt. Between calls every module holds its original objects, whatever has failed."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+
+import torch
+
+from qrefit._dialects import Dialect
+from qrefit._errors import QrefitError, SyncError
+from qrefit._manifest import Manifest
+from qrefit._receiver.adapter import Adapter
+from qrefit._receiver.assembly import Assembly, Parts
+from qrefit._receiver.blank import Blank
+from qrefit._receiver.census import dotted, take_census
+from qrefit._receiver.layer import Image, Layer, Site
+from qrefit._receiver.learn import Learner
+from qrefit._receiver.probe import probe_parts
+from qrefit._receiver.rollback import Rollback
+from qrefit._receiver.scope import find_scopes
+from qrefit._receiver.storage import address, whole
+
+
+@contextmanager
+def _working_on(layer: str) -> Iterator[None]:
+    try:
+        with torch.inference_mode(False), torch.no_grad():
+            yield
+    except QrefitError:
+        raise
+    except Exception as error:
+        raise SyncError(f"The engine failed to rebuild {layer}: {type(error).__name__}: {error}") from error
+
+
+class Receiver:
+    """Make it right after the cold load."""
+
+    def __init__(self, adapter: Adapter, blank: Blank, manifest: Manifest, dialect: Dialect) -> None:
+        blank.settle()
+        self.manifest = manifest
+        self.device = next(adapter.model.parameters()).device
+        self._adapter, self._blank, self._dialect = adapter, blank, dialect
+        # Weight-only kernels have no place for activation scales.
+        self._learner = Learner(set(take_census(blank.modules).tensors), lambda name: "input_" in name.split(".")[-1])
+        self._scopes = find_scopes(manifest.layers, blank.modules)
+        self._layers: dict[str, Layer] = {}
+        self._rollback = Rollback(self.device)
+        self._assembly: Assembly | None = None
+        self._verifying = False
+        self._written: list[str] = []
+        self._differing: list[str] = []
+        self._asleep: list[tuple[torch.Tensor, torch.Tensor]] = []
+
+    def live_tensors(self) -> dict[str, torch.Tensor]:
+        """Every tensor that the model's modules can reach."""
+        return {dotted(path): tensor for path, tensor in take_census(self._blank.modules).tensors.items()}
+
+    def _image(self, parts: Mapping[int, Parts]) -> Image:
+        spelled = (self._dialect.spell(self.manifest.entries[index], arrays) for index, arrays in parts.items())
+        return [{name: stack.contiguous() for name, stack in stacks.items()} for stacks in spelled]
+
+    def learn(self) -> None:
+        """Rehearses each layer that is new or was rebound. A back end that cannot be refitted fails here."""
+        entries, learned = self.manifest.entries, False
+        for name, indices in self.manifest.layers.items():
+            if all(entries[i].frozen for i in indices) or (name in self._layers and self._layers[name].is_current()):
+                continue
+            scope = self._scopes[name]
+            seeds = list(dict.fromkeys(seed for module in scope for seed in self._blank.seeds[module]))
+            with _working_on(name):
+                sent, frozen = (
+                    self._image({i: probe_parts(entries[i], self.device, i) for i in indices if entries[i].frozen == f})
+                    for f in (False, True)
+                )
+                site = Site(name, self._adapter, self._blank, scope, seeds)
+                self._layers[name], learned = self._learner.learn(site, sent, frozen), True
+        if learned:
+            sent = frozen = []
+            self._return_memory()
+
+    def begin(self, *, rollback: str | None = None, verify: bool = False) -> str | None:
+        """Opens an attempt, and says where its rollback copy is. Live storage is not written yet."""
+        self.learn()
+        self._assembly, self._verifying, self._written, self._differing = Assembly(self.manifest), verify, [], []
+        if rollback is not None:
+            storages = {name: layer.storages for name, layer in self._layers.items()}
+            largest = max((sum(map(len, each)) for each in storages.values()), default=0)
+            with _working_on("its rollback copy"):
+                self._rollback.open(storages, rollback, headroom=4 * largest + (1 << 30))
+        return self._rollback.place
+
+    def _open_assembly(self) -> Assembly:
+        if self._assembly is None:
+            raise SyncError("This rank has no open attempt.")
+        return self._assembly
+
+    def receive(self, runs: Sequence[Sequence[int]], bucket: torch.Tensor) -> None:
+        """Rebuilds or verifies the layers that this bucket completes. On return, the bucket may be reused."""
+        try:
+            for name, parts in self._open_assembly().add(runs, bucket.to(self.device)):
+                with _working_on(name):
+                    if self._verifying:
+                        self._differing += self._layers[name].differences(self._image(parts))
+                    else:
+                        self._rollback.save(name)
+                        self._written.append(name)
+                        self._layers[name].refit(self._image(parts))
+        finally:
+            self._wait()
+
+    def vote(self) -> list[str]:
+        """Raises unless every entry has arrived. For a verification, returns the tensors that differ."""
+        self._open_assembly().require_complete()
+        return self._differing
+
+    def roll_back(self) -> bool:
+        """Undoes the attempt if it can. Returns whether live storage is as it was before."""
+        if self._written and self._rollback.place:
+            with _working_on("its previous weights"):
+                self._rollback.restore(self._written)
+            self._wait()
+            self._written = []
+        return not self._written
+
+    def end(self) -> None:
+        """Frees the attempt's staging and its rollback copy."""
+        self._assembly, self._written = None, []
+        self._rollback.close()
+        self._return_memory()
+
+    def sleep(self) -> None:
+        """Before the engine wipes its memory: saves on the host all that a sync would not write again."""
+        self.learn()
+        layers = self._layers.values()
+        rewritten = {address(storage) for layer in layers for storage in layer.storages}
+        rewritten -= {address(layer.in_place[seed]) for layer in layers for seed in layer.unchanged}
+        storages = {address(tensor): whole(tensor) for tensor in self.live_tensors().values()}
+        self._asleep = [(each, each.to("cpu", copy=True)) for key, each in storages.items() if key not in rewritten]
+
+    def wake(self) -> None:
+        with _working_on("its frozen tensors"):
+            for storage, saved in self._asleep:
+                storage.copy_(saved)
+        self._asleep = []
+
+    def _wait(self) -> None:
+        if self.device.type == "cuda":
+            torch.cuda.current_stream(self.device).synchronize()
+
+    def _return_memory(self) -> None:
+        """A colocated trainer cannot use what this process's allocator merely caches."""
+        if self.device.type == "cuda":
+            torch.cuda.empty_cache()

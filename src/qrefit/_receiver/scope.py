@@ -1,0 +1,38 @@
+"""Finds the engine's modules that a manifest's layer may load into. Engines rename prefixes, but keep block numbers."""
+
+from collections.abc import Iterable, Mapping
+
+from torch import nn
+
+
+def ancestors(names: Iterable[str]) -> set[str]:
+    split = [name.split(".") for name in names if name]
+    return {".".join(parts[:end]) for parts in split for end in range(len(parts))}
+
+
+def _block(layer: str, numbered: Mapping[str, list[str]]) -> str | None:
+    """The one module whose name ends like the layer's, as `model.layers.3` and `model.language_model.layers.3` do."""
+    parts = layer.split(".")
+    candidates = numbered.get(".".join(parts[-2:]), [])
+    shared = {name: len(set(name.split(".")) & set(parts)) - len(name.split(".")) / 100 for name in candidates}
+    best = [name for name in candidates if shared[name] == max(shared.values())]
+    return best[0] if len(best) == 1 else None
+
+
+def find_scopes(layers: Iterable[str], modules: Mapping[str, nn.Module]) -> dict[str, list[str]]:
+    """A numbered block's scope is its subtree. Every other layer gets all the modules outside those."""
+    numbered: dict[str, list[str]] = {}
+    for name in modules:
+        if name.rpartition(".")[2].isdigit():
+            numbered.setdefault(".".join(name.split(".")[-2:]), []).append(name)
+    blocks = {layer: _block(layer, numbered) for layer in layers}
+    subtrees: dict[str, list[str]] = {block: [] for block in blocks.values() if block is not None}
+    above = ancestors(subtrees)
+    rest = []
+    for name, module in modules.items():
+        owners = ({name} | ancestors([name])) & subtrees.keys()
+        for owner in owners:
+            subtrees[owner].append(name)
+        if not owners and (name not in above or module._parameters or module._buffers):
+            rest.append(name)
+    return {layer: rest if block is None else subtrees[block] for layer, block in blocks.items()}

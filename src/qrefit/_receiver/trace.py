@@ -1,0 +1,105 @@
+"""Watches the PyTorch operations of an engine's loader, and proposes a copy plan.
+
+It sees neither other threads nor hand-written kernels. A proposal counts only once its result has been compared with
+the loader's.
+"""
+
+from bisect import bisect_right
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from qrefit._receiver.census import has_bytes
+from qrefit._receiver.plan import Copy, Plan, Side, merge
+from qrefit._receiver.storage import address
+
+_aten = torch.ops.aten
+
+
+def _tensors(values: Iterable[Any]) -> Iterator[torch.Tensor]:
+    for value in values:
+        if isinstance(value, (list, tuple)):
+            yield from _tensors(value)
+        elif has_bytes(value):
+            yield value
+
+
+class Watch(TorchDispatchMode):
+    """Counts the operations that read or write data, as opposed to making views."""
+
+    operations = 0
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # The default imports the compiler, and wraps every operation for its sake.
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        result = func(*args, **kwargs)
+        if func.is_view and isinstance(result, torch.Tensor) and address(result) == address(args[0]):
+            return result
+        operands = list(_tensors((*args, *kwargs.values())))
+        if func.is_view and operands and all(address(out) == address(operands[0]) for out in _tensors([result])):
+            return result
+        if operands:
+            self.operations += 1
+            self.saw(func, args, operands)
+        return result
+
+    def saw(self, func: Any, args: Sequence[Any], operands: list[torch.Tensor]) -> None:
+        """Called after each such operation."""
+
+
+class Trace(Watch):
+    """Records plain copies from `stacks` into `storages`, and which of either took part in anything else."""
+
+    def __init__(self, stacks: Mapping[str, torch.Tensor], storages: Sequence[torch.Tensor]) -> None:
+        super().__init__()
+        self._spans = sorted((stack.data_ptr(), stack.nbytes, name) for name, stack in stacks.items())
+        self._starts = [span[0] for span in self._spans]
+        self._storages = {address(storage): index for index, storage in enumerate(storages)}
+        self._sizes = [len(storage) for storage in storages]
+        self._copies: list[Copy] = []
+        self._odd_stacks: set[str] = set()
+        self._odd_storages: set[int] = set()
+
+    def _locate(self, tensor: torch.Tensor) -> tuple[str, int] | None:
+        start, size, name = self._spans[bisect_right(self._starts, tensor.data_ptr()) - 1]
+        return (name, tensor.data_ptr() - start) if 0 <= tensor.data_ptr() - start < size else None
+
+    def saw(self, func: Any, args: Sequence[Any], operands: list[torch.Tensor]) -> None:
+        into = args[0] if args else None
+        if into is operands[0] and (storage := self._storages.get(address(into))) is not None:
+            shape = tuple(into.shape)
+            target = Side(into.dtype, into.storage_offset() * into.element_size(), into.stride())
+            if func in (_aten.zero_.default, _aten.fill_.Scalar):
+                self._copies.append(Copy(None, storage, shape, target._replace(offset=0), target, *args[1:]))
+                return
+            if func in (_aten.copy_.default, _aten.fill_.Tensor) and (found := self._locate(operands[-1])):
+                source = Side(operands[-1].dtype, found[1], operands[-1].expand(shape).stride())
+                self._copies.append(Copy(found[0], storage, shape, source, target))
+                return
+        for operand in operands:
+            if found := self._locate(operand):
+                self._odd_stacks.add(found[0])
+            elif address(operand) in self._storages:
+                self._odd_storages.add(self._storages[address(operand)])
+
+    def read(self) -> set[str]:
+        """The stacks that the loader was seen to use."""
+        return self._odd_stacks | {copy.stack for copy in self._copies if copy.stack}
+
+    def propose(self) -> Plan:
+        """Whatever shares a storage with anything but plain copies is left to the loader."""
+        left = self._odd_stacks | {name for *_, name in self._spans} - self.read()
+        odd = set(self._odd_storages)
+        copies = merge(self._copies)
+        while tainted := [copy for copy in copies if copy.storage in odd or copy.stack in left]:
+            left |= {copy.stack for copy in tainted if copy.stack}
+            odd |= {copy.storage for copy in tainted}
+            copies = tuple(copy for copy in copies if copy not in tainted)
+        written = [sum(copy.nbytes for copy in copies if copy.storage == index) for index in range(len(self._sizes))]
+        covered = frozenset(index for index, size in enumerate(self._sizes) if written[index] == size)
+        return Plan(copies, frozenset(left), covered)

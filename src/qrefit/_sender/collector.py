@@ -1,0 +1,212 @@
+"""Checks a trainer's tensors against the manifest, and sorts them into runs that can be quantized together."""
+
+import difflib
+import itertools
+import warnings
+from collections.abc import Iterable, Iterator, Sequence, Sized
+from operator import attrgetter
+from typing import Any, NamedTuple
+
+import torch
+
+from qrefit._errors import QrefitError
+from qrefit._manifest import Manifest
+from qrefit._manifest.entry import Entry
+from qrefit._weights import NamedTensors, unwrap_name
+
+# A borrowed tensor of this size is quantized at once. For a smaller one, a copy costs less than a launch.
+_LARGE = 16 << 20
+_OPEN_LAYERS = 4
+_FLOATS = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
+_SENT: Any = object()
+_kind = attrgetter("dtype", "device")
+
+
+class Run(NamedTuple):
+    """Members of one entry, from `first` on: a stack with any strides, or a list of contiguous tensors."""
+
+    entry: int
+    first: int
+    sources: torch.Tensor | list[torch.Tensor]
+
+
+class Index:
+    """What every sync needs to know about a manifest, worked out once."""
+
+    def __init__(self, manifest: Manifest, with_frozen: bool) -> None:
+        entries = manifest.entries
+        self.manifest = manifest
+        self.wanted = [with_frozen or not entry.frozen for entry in entries]
+        self.plain = {
+            name: (shape, pieces[0].entry, pieces[0].first)
+            for name, (shape, pieces) in manifest.sources.items()
+            if len(pieces) == 1
+            and self.wanted[pieces[0].entry]
+            and not pieces[0].transposed
+            and shape == entries[pieces[0].entry].shape
+        }
+        # Entries that share a global scale leave together. All others are groups of one.
+        groups: dict[object, list[int]] = {}
+        for index, entry in enumerate(entries):
+            shares = entry.group is not None and any(part.name == "global_scale" for part in entry.parts)
+            if self.wanted[index]:
+                groups.setdefault(entry.group if shares else index, []).append(index)
+        self.groups: dict[str, list[list[int]]] = {}
+        for group in groups.values():
+            self.groups.setdefault(entries[group[0]].layer, []).append(group)
+        self.members = {
+            layer: sum(entries[index].count for group in groups for index in group)
+            for layer, groups in self.groups.items()
+        }
+
+
+def _check_kind(entry: Entry, first: int, tensor: torch.Tensor) -> None:
+    name = entry.member_name(first)
+    if tensor.is_meta or tensor.layout != torch.strided:
+        raise QrefitError(f"{name} is a meta or sparse tensor. Send its values, as a dense tensor.")
+    if tensor.dtype not in (_FLOATS if entry.dtype.is_floating_point else (entry.dtype,)):
+        raise QrefitError(f"{name} is {tensor.dtype}, but the model computes in {entry.dtype}. Send it unquantized.")
+
+
+class Collector:
+    """One pass over one set of weights."""
+
+    def __init__(self, index: Index) -> None:
+        self._index = index
+        self._entries = index.manifest.entries
+        self._slots: list[list[Any]] = [[None] * entry.count for entry in self._entries]
+        self._stacks: dict[int, torch.Tensor] = {}
+
+    def batches(self, named: NamedTensors, budget: int) -> Iterator[list[Run]]:
+        """Runs, a layer at a time. A stream's tensors may change or be freed once the next batch is asked for."""
+        if isinstance(named.items, Sized) and not named.borrowed:
+            self._take(named.items)
+            self._require_all()
+            yield from map(self._ready, self._index.groups)
+        else:
+            yield from self._stream(named, budget)
+            self._require_all()
+
+    def _stream(self, named: NamedTensors, budget: int) -> Iterator[list[Run]]:
+        missing, held, warned = dict(self._index.members), 0, False
+        open_layers: dict[str, None] = {}
+        for name, tensor in named.items:
+            large = isinstance(tensor, torch.Tensor) and tensor.nbytes >= _LARGE
+            if named.borrowed and not large and isinstance(tensor, torch.Tensor):
+                tensor = tensor.detach().clone()
+            taken = self._take_any(name, tensor)
+            for index, members in taken:
+                missing[self._entries[index].layer] -= len(members)
+                open_layers[self._entries[index].layer] = None
+            if not taken:
+                continue
+            held += tensor.nbytes
+            layer = self._entries[taken[0][0]].layer
+            for due in list(open_layers) if held >= budget else [layer] if large or not missing[layer] else []:
+                yield self._ready(due)
+                held = 0
+                if not missing[due]:
+                    del open_layers[due]
+            if large and named.borrowed:
+                self._keep_copies(taken)
+            if len(open_layers) > _OPEN_LAYERS and not warned:
+                warned = True
+                warnings.warn(
+                    "The weights do not come layer by layer, so incomplete layers are held in memory. "
+                    "Send them in the model's order, or as a mapping.",
+                    stacklevel=2,
+                )
+
+    def _keep_copies(self, taken: list[tuple[int, range]]) -> None:
+        for index, members in taken:
+            if index in self._stacks:
+                self._stacks[index] = self._stacks[index].detach().clone()
+            elif (waiting := self._slots[index][members[0]]) is not _SENT:
+                self._slots[index][members[0]] = waiting.detach().clone()
+
+    def _take(self, items: Iterable[tuple[str, torch.Tensor]]) -> None:
+        """The hot loop: an MoE has tens of thousands of tensors."""
+        plain, slots, is_instance, tensor_type = self._index.plain.get, self._slots, isinstance, torch.Tensor
+        for name, tensor in items:
+            known = plain(name)
+            if known is not None and is_instance(tensor, tensor_type):
+                shape, index, member = known
+                if slots[index][member] is None and tensor.shape == shape:
+                    slots[index][member] = tensor
+                    continue
+            self._take_any(name, tensor)
+
+    def _take_any(self, name: str, tensor: torch.Tensor) -> list[tuple[int, range]]:
+        manifest = self._index.manifest
+        if not isinstance(name, str) or not isinstance(tensor, torch.Tensor):
+            raise QrefitError(f"{name!r} comes with a {type(tensor).__name__}. Send (name, tensor) pairs.")
+        source = manifest.sources.get(name) or manifest.sources.get(unwrap_name(name))
+        if source is None:
+            if manifest.is_extra(name) or manifest.is_extra(unwrap_name(name)):
+                return []
+            close = difflib.get_close_matches(name, [entry.member_name(0) for entry in self._entries], 1, 0.85)
+            hint = f"Did you mean {close[0]}?" if close else "Check that both sides hold the same model."
+            raise QrefitError(f"{name} is not a tensor of this model. {hint}")
+        if tensor.shape != source.shape:
+            raise QrefitError(
+                f"{name} has shape {list(tensor.shape)}, but the model's is {list(source.shape)}. Send it whole."
+            )
+        taken = []
+        for piece in source.pieces:
+            if not self._index.wanted[piece.entry]:
+                continue
+            entry, slots, cut = self._entries[piece.entry], self._slots[piece.entry], piece.cut(tensor)
+            members = range(piece.first, piece.first + piece.count)
+            for member in members:
+                if slots[member] is not None:
+                    raise QrefitError(f"{entry.member_name(member)} comes twice, the second time as {name}.")
+            if cut.dim() > len(entry.shape):
+                self._stacks[piece.entry] = cut
+                slots[:] = [True] * entry.count
+            else:
+                slots[piece.first] = cut
+            taken.append((piece.entry, members))
+        return taken
+
+    def _present(self, index: int) -> Sequence[bool]:
+        return [slot is not None and slot is not _SENT for slot in self._slots[index]]
+
+    def _ready(self, layer: str) -> list[Run]:
+        runs: list[Run] = []
+        for group in self._index.groups[layer]:
+            present = [self._present(index) for index in group]
+            start = 0
+            for ready, members in itertools.groupby(present[0] if len(group) == 1 else map(all, zip(*present))):  # noqa: B905
+                stop = start + len(list(members))
+                for index in group if ready else ():
+                    runs += self._release(index, start, stop)
+                start = stop
+        return runs
+
+    def _release(self, index: int, start: int, stop: int) -> list[Run]:
+        entry, slots = self._entries[index], self._slots[index]
+        tensors, slots[start:stop] = slots[start:stop], [_SENT] * (stop - start)
+        if index in self._stacks:
+            stack = self._stacks[index] if True in slots else self._stacks.pop(index)
+            _check_kind(entry, start, stack)
+            return [Run(index, start, stack.detach()[start:stop])]
+        _check_kind(entry, start, tensors[0])
+        if len(set(map(_kind, tensors))) == 1 and all(map(torch.Tensor.is_contiguous, tensors)):
+            return [Run(index, start, tensors)]
+        for member, tensor in enumerate(tensors, start):
+            _check_kind(entry, member, tensor)
+        return [Run(index, member, [tensor.detach().contiguous()]) for member, tensor in enumerate(tensors, start)]
+
+    def _require_all(self) -> None:
+        missing = [
+            entry.member_name(member)
+            for entry, slots, wanted in zip(self._entries, self._slots, self._index.wanted, strict=True)
+            if wanted
+            for member, slot in enumerate(slots)
+            if slot is None
+        ]
+        if missing:
+            others = f" (and {len(missing) - 1} more, up to {missing[-1]})" if len(missing) > 1 else ""
+            raise QrefitError(
+                f"{missing[0]} is missing from the weights{others}. Send it, or add it to the recipe's `frozen`."
+            )

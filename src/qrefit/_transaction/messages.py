@@ -1,0 +1,70 @@
+"""What each message to the coordinator must hold. They come from a network, so nothing else is let through."""
+
+from collections.abc import Callable
+from typing import Any
+
+from qrefit._errors import SyncError
+from qrefit._transport.wire import Message
+
+IN_FLIGHT = ("drain", "abort", "continue")
+ROLLBACK_PLACES = ("auto", "gpu", "host")
+MAX_LEASE_SECONDS = 3600
+
+Check = Callable[[Any], bool]
+
+
+def _text(value: Any) -> bool:
+    return isinstance(value, str) and len(value) <= 256
+
+
+def is_count(value: Any) -> bool:
+    return type(value) is int and 0 <= value < 2**63
+
+
+def _runs(value: Any) -> bool:
+    return isinstance(value, (list, tuple)) and all(isinstance(run, (list, tuple)) for run in value)
+
+
+_FIELDS: dict[str, dict[str, Check]] = {
+    "hello": {},
+    "census": {},
+    "usage": {},
+    "attach": {
+        "kind": lambda value: value in ("cuda", "shm"),
+        "size": is_count,
+        "token": _text,
+        "handles": lambda value: isinstance(value, list) and len(value) == 2 and all(map(_text, value)),
+    },
+    "detach": {"token": _text},
+    "begin": {
+        "attempt": _text,
+        "digest": _text,
+        "token": _text,
+        "verify": lambda value: isinstance(value, bool),
+        "rollback": lambda value: value is None or value in ROLLBACK_PLACES,
+        "in_flight": lambda value: value in IN_FLIGHT,
+        "lease": lambda value: type(value) in (int, float) and 0 < value <= MAX_LEASE_SECONDS,
+    },
+    "bucket": {
+        "attempt": _text,
+        "number": is_count,
+        "token": _text,
+        "buffer": lambda value: value in (0, 1),
+        "nbytes": is_count,
+        "runs": _runs,
+    },
+    "commit": {"attempt": _text, "version": is_count},
+    "abort": {"attempt": _text},
+    "heartbeat": {"attempt": _text},
+}
+
+
+def checked(message: Message) -> Message:
+    """The message, with only the fields that its `op` has."""
+    op = message.get("op")
+    if not isinstance(op, str) or op not in _FIELDS:
+        raise SyncError(f"The engine knows no message {str(op)[:40]!r}. Install one qrefit on both sides.")
+    for field, check in _FIELDS[op].items():
+        if field not in message or not check(message[field]):
+            raise SyncError(f"The message `{op}` has no valid `{field}`.")
+    return {field: message[field] for field in ("op", *_FIELDS[op])}
