@@ -1,11 +1,43 @@
 """Which kernels serve a device."""
 
-from typing import Any
+import functools
+import importlib
+import warnings
+from collections.abc import Sequence
+from typing import Protocol
 
 import torch
 
-from qrefit._kernels import plain
+from qrefit._kernels.runs import NATIVE_DTYPES, Run
+from qrefit._kernels.steps import Step
+
+MODULES = {"cuda": "qrefit._kernels.gpu.launch", "cpu": "qrefit._kernels.cpu.launch"}
 
 
-def backend_for(device: torch.device, *dtypes: torch.dtype) -> Any:
-    return plain
+class Launch(Protocol):
+    """Does `step` to every run. If a run's matrix `i` is not finite, lowers `fault` to the run's `tag + i`."""
+
+    def __call__(
+        self, step: Step, runs: Sequence[Run], device: torch.device, fault: torch.Tensor | None = None
+    ) -> None: ...
+
+
+@functools.cache
+def launcher(device_type: str, dtype: torch.dtype) -> Launch | None:
+    """The compiled kernels for a device, or None, with one warning, if the definition has to serve."""
+    if device_type == "meta" or not dtype.is_floating_point:
+        return None
+    if dtype not in NATIVE_DTYPES:
+        reason = f"there are no kernels for {dtype}"
+    elif device_type not in MODULES:
+        reason = "there are no kernels for this device"
+    else:
+        try:
+            return importlib.import_module(MODULES[device_type]).launch
+        except (ImportError, OSError) as error:
+            reason = f"the kernels cannot be loaded ({error})"
+    warnings.warn(
+        f"qrefit quantizes on {device_type} in plain PyTorch, because {reason}. The bytes are the same, but it is slow.",
+        stacklevel=2,
+    )
+    return None

@@ -39,7 +39,7 @@ def _view(out: torch.Tensor, offset: int, dtype: torch.dtype, shape: Sequence[in
 
 def _report(fault: torch.Tensor, values: torch.Tensor, tag: int) -> None:
     tags = torch.arange(tag, tag + len(values), dtype=torch.int32, device=values.device)
-    finite = values.isfinite().reshape(len(values), -1).all(dim=1)
+    finite = values.float().isfinite().reshape(len(values), -1).all(dim=1)
     fault.copy_(torch.minimum(fault, torch.where(finite, NO_FAULT, tags).min()))
 
 
@@ -65,14 +65,30 @@ def quantize_into(
         for first, stack in _stacks(job):
             data = _view(out, job.data, format.data_dtype, (count, *format.data_shape(*stack.shape[1:])))[first:]
             scale = _view(out, job.scale, format.scale_dtype, (count, *format.scale_shape(*stack.shape[1:])))[first:]
-            for matrices, rows in _chunks(stack):
-                values = stack[matrices, rows].to(dtype)
-                _report(fault, values, job.tag + first + matrices.start)
-                quantized = format.quantize(values, rule, None if amax is None else amax[job.slot + first :][matrices])
-                data[matrices, rows] = quantized.data
-                scale[matrices, _scale_rows(format, rows)] = quantized.scale
-                if quantized.global_scale is not None:
-                    _view(out, job.global_scale, torch.float32, (count,))[first:][matrices] = quantized.global_scale
+            outer = _view(out, job.global_scale, torch.float32, (count,))[first:] if format.has_global else None
+            slots = None if amax is None else amax[job.slot + first :]
+            parts = QuantizedTensor(format.name, data, scale, outer)
+            quantize(parts, stack, format, rule, dtype, fault, job.tag + first, slots)
+
+
+def quantize(
+    out: QuantizedTensor,
+    stack: torch.Tensor,
+    format: Format,
+    rule: str,
+    dtype: torch.dtype,
+    fault: torch.Tensor,
+    tag: int,
+    amax: torch.Tensor | None,
+) -> None:
+    for matrices, rows in _chunks(stack):
+        values = stack[matrices, rows].to(dtype)
+        _report(fault, values, tag + matrices.start)
+        quantized = format.quantize(values, rule, None if amax is None else amax[matrices])
+        out.data[matrices, rows] = quantized.data
+        out.scale[matrices, _scale_rows(format, rows)] = quantized.scale
+        if out.global_scale is not None and quantized.global_scale is not None:
+            out.global_scale[matrices] = quantized.global_scale
 
 
 def copy_into(out: torch.Tensor, jobs: Sequence[Job], dtype: torch.dtype, fault: torch.Tensor) -> None:
@@ -83,8 +99,7 @@ def copy_into(out: torch.Tensor, jobs: Sequence[Job], dtype: torch.dtype, fault:
             if target.numel() and dtype.is_floating_point:
                 flat = target.view(len(stack), -1, 1)
                 for matrices, rows in _chunks(flat):
-                    values = flat[matrices, rows]
-                    _report(fault, values.float() if dtype.itemsize == 1 else values, job.tag + first + matrices.start)
+                    _report(fault, flat[matrices, rows], job.tag + first + matrices.start)
 
 
 def dequantize(out: torch.Tensor, quantized: QuantizedTensor, format: Format) -> None:
@@ -109,9 +124,3 @@ def fake_quantize_input(
 ) -> None:
     for _, rows in _chunks(x[None]):
         out[rows] = format.fake_quantize_input(x[rows], None if input_scale is None else input_scale[rows], rule)
-
-
-def stack_amax(stack: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
-    amax = torch.zeros(len(stack), dtype=torch.float32, device=stack.device)
-    measure([Job(stack)], dtype, amax)
-    return amax

@@ -1,0 +1,93 @@
+"""Loading, rounding and storing vectors of values, with exactly the definition's bits.
+
+Magnitudes are compared by their bits as integers, which also puts infinity and NaN above every finite value.
+"""
+
+import torch
+
+from qrefit._formats.elements import E4M3, Element
+from qrefit._kernels.cpu.vectors import F16, F32, I8, I16, I32, Value
+
+INFINITY = 0x7F800000
+NAN = 0x7FC00000
+SIGN = -0x80000000
+
+
+def magnitude(x: Value) -> Value:
+    return x.bits() & 0x7FFFFFFF
+
+
+def nan_unless_finite(x: Value, amax: Value) -> Value:
+    return (amax < INFINITY).where(x.bits(), NAN).as_float()
+
+
+def power_of_two(exponent: Value) -> Value:
+    return (exponent << 23).max(1 << 22).as_float()
+
+
+def load_values(address: Value, lanes: int, source: torch.dtype, dtype: torch.dtype) -> Value:
+    """Values stored as `source`, rounded to `dtype`, as float32."""
+    x = _widen(address.load({torch.bfloat16: I16, torch.float16: F16}.get(source, F32), lanes))
+    return x if source == dtype else _widen(_narrow(x, dtype))
+
+
+def store_values(address: Value, x: Value, dtype: torch.dtype) -> None:
+    address.store(_narrow(x, dtype))
+
+
+def _widen(x: Value) -> Value:
+    if x.element == I16:
+        return (x.cast("zext", I32) << 16).as_float()
+    return x.cast("fpext", F32) if x.element == F16 else x
+
+
+def _narrow(x: Value, dtype: torch.dtype) -> Value:
+    if dtype == torch.bfloat16:
+        rounded = x.bits() + ((x.bits() >> 16) & 1) + 0x7FFF
+        return ((magnitude(x) < INFINITY + 1).where(rounded, NAN) >> 16).cast("trunc", I16)
+    return x.cast("fptrunc", F16) if dtype == torch.float16 else x
+
+
+def _lowest_binade(element: Element) -> int:
+    """The float32 exponent field of the element's smallest normal value."""
+    return 121 if element is E4M3 else 127
+
+
+def _add_step(x: Value, element: Element) -> tuple[Value, Value]:
+    """`|x|`, saturated, plus a power of two so large that the sum's last place is the element's; and that power."""
+    size = magnitude(x).as_float().min(element.largest)
+    binade = (size.bits() & INFINITY).max(_lowest_binade(element) << 23)
+    power = (binade + ((23 - element.mantissa_bits) << 23)).as_float()
+    return size + power, power
+
+
+def round_element(x: Value, element: Element) -> Value:
+    total, power = _add_step(x, element)
+    return ((total - power).bits() | (x.bits() & SIGN)).as_float()
+
+
+def store_elements(address: Value, x: Value, element: Element) -> None:
+    total, power = _add_step(x, element)
+    shift, width = 23 - element.mantissa_bits, 8 // element.per_byte
+    binades = (power.bits() >> shift) - ((_lowest_binade(element) + shift) << element.mantissa_bits)
+    codes = ((total.bits() - power.bits() + binades) | ((x.bits() & SIGN) >> (32 - width))).cast("trunc", I8)
+    if element.per_byte == 2:
+        pairs = codes.regroup(I16, x.lanes // 2)
+        codes = (pairs | (pairs >> 4)).cast("trunc", I8)
+    address.store(codes)
+
+
+def load_elements(address: Value, lanes: int, element: Element) -> Value:
+    codes = address.load(I8, lanes // element.per_byte)
+    if element.per_byte == 2:
+        pairs = codes.cast("zext", I16)
+        codes = ((pairs | (pairs << 4)) & 0x0F0F).regroup(I8, lanes)
+    codes, width, lowest = codes.cast("zext", I32), 8 // element.per_byte, _lowest_binade(element)
+    index = codes & ((1 << (width - 1)) - 1)
+    # Two cases rather than one multiplication of a subnormal float32, which many processors do very slowly.
+    normal = (index << (23 - element.mantissa_bits)) + ((lowest - 1) << 23)
+    subnormal = index.cast("sitofp", F32) * 2.0 ** (lowest - 127 - element.mantissa_bits)
+    size = (index < (1 << element.mantissa_bits)).where(subnormal.bits(), normal)
+    if element is E4M3:
+        size = (index < 0x7F).where(size, NAN)
+    return (size | ((codes << (32 - width)) & SIGN)).as_float()

@@ -1,0 +1,1 @@
+"""Triton kernels. `launch` is the host's side; the other modules run on the device."""

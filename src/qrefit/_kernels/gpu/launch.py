@@ -1,0 +1,131 @@
+"""The host's side of the Triton kernels: tables of addresses, and as few launches as the sources allow."""
+
+import functools
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+import triton.language as tl
+
+from qrefit._kernels.gpu.kernels import process
+from qrefit._kernels.gpu.tiles import RECORD
+from qrefit._kernels.runs import Run
+from qrefit._kernels.steps import Step
+
+TYPES = {
+    torch.bfloat16: tl.bfloat16,
+    torch.float16: tl.float16,
+    torch.float32: tl.float32,
+    torch.uint8: tl.uint8,
+    torch.int32: tl.int32,
+}
+
+
+class Tuning(NamedTuple):
+    size: int  # Elements in a tile.
+    warps: int
+
+
+# Measured on an H100.
+TUNINGS = {
+    "measure": Tuning(16384, 8),
+    "copy": Tuning(4096, 4),
+    "quantize": Tuning(8192, 4),
+    "fake": Tuning(4096, 4),
+    "input": Tuning(4096, 4),
+    "dequantize": Tuning(4096, 4),
+    "square": Tuning(128 * 128, 8),
+    "strided": Tuning(4096, 8),
+}
+STRIDED_HEIGHT = 32
+
+
+@functools.cache
+def has_native_instructions(device: torch.device) -> bool:
+    return device.type == "cuda" and torch.version.hip is None and torch.cuda.get_device_capability(device) >= (9, 0)
+
+
+def launch(step: Step, runs: Sequence[Run], device: torch.device, fault: torch.Tensor | None = None) -> None:
+    """Queue `step` for all runs: one launch for each source dtype, and more only for strided or unaligned sources."""
+    if device.type == "cuda" and device.index != torch.cuda.current_device():
+        with torch.cuda.device(device):
+            return launch(step, runs, device, fault)
+    flag = 0 if fault is None else fault.data_ptr()
+    if len(runs) == 1 and isinstance(stack := runs[0].sources, torch.Tensor):
+        # No table, so nothing is uploaded and a CUDA graph can capture the launch.
+        run = runs[0]
+        count, address, stride = stack.shape[0], stack.data_ptr(), stack.stride(0) * run.dtype.itemsize
+        height = _height(step, run, address | (stride if count > 1 else 0))
+        tiles = _tiles(step, run, height)
+        return _start(step, run.dtype, height, device, count * tiles, 0, 0, flag, address, stride, tiles, *run[2:])
+
+    groups: dict[tuple[torch.dtype, int], list[tuple[Run, np.ndarray]]] = {}
+    for run in runs:
+        addresses = run.addresses()
+        height = _height(step, run, int(np.bitwise_or.reduce(addresses)))
+        groups.setdefault((run.dtype, height), []).append((run, addresses))
+    for (source, height), members in groups.items():
+        table, programs = _upload_table(step, members, height, device)
+        _start(step, source, height, device, programs, table.data_ptr(), len(members), flag, *[0] * RECORD.value)
+    return None
+
+
+def _height(step: Step, run: Run, address_bits: int) -> int:
+    """The rows that a tile spans, or 0 if the run can be read as flat, aligned memory."""
+    if step.op == "dequantize" and step.width:
+        return 0  # The caller has made it so.
+    if step.op in ("measure", "copy"):
+        whole = run.rows * run.cols % step.width == 0
+    else:
+        whole = run.cols % (step.width or 8) == 0
+    if whole and run.contiguous and address_bits % (8 if step.op == "dequantize" else 16) == 0:
+        return 0
+    return STRIDED_HEIGHT if run.rows >= STRIDED_HEIGHT else 1
+
+
+def _tuning(step: Step, height: int) -> Tuning:
+    return TUNINGS["square" if not step.width else "strided" if height else step.op]
+
+
+def _tiles(step: Step, run: Run, height: int) -> int:
+    """How many tiles each matrix has."""
+    size = _tuning(step, height).size
+    if not step.width:
+        height = 128
+    if height:
+        return -(-run.rows // height) * -(-run.cols // (size // height))
+    return -(-run.rows * run.cols // size)
+
+
+def _upload_table(
+    step: Step, members: list[tuple[Run, np.ndarray]], height: int, device: torch.device
+) -> tuple[torch.Tensor, int]:
+    records: list[int] = []
+    programs, length = 0, len(members) * RECORD.value
+    for run, addresses in members:
+        tiles = _tiles(step, run, height)
+        records += (programs, length, tiles, *run[2:])
+        programs += tiles * len(addresses)
+        length += len(addresses)
+    # PyTorch's allocator does not hand out pinned memory again until the copies that read it have run.
+    table = torch.empty(length, dtype=torch.int64, device="cpu", pin_memory=device.type == "cuda")
+    np.concatenate([np.array(records, np.int64), *(addresses for _, addresses in members)], out=table.numpy())
+    return table.to(device, non_blocking=True), programs
+
+
+def constants(step: Step, source: torch.dtype, height: int, table: bool, native: bool) -> tuple[object, ...]:
+    """The kernel's compile-time arguments."""
+    return (
+        table, step.op, step.format, step.carry, step.at_zero, TYPES[source], TYPES[step.dtype],
+        step.width, _tuning(step, height).size, height, native,
+    )  # fmt: skip
+
+
+def _start(step: Step, source: torch.dtype, height: int, device: torch.device, programs: int, *scalars: int) -> None:
+    process[(programs,)](
+        *scalars,
+        *constants(step, source, height, scalars[0] != 0, has_native_instructions(device)),
+        num_warps=_tuning(step, height).warps,
+        enable_fp_fusion=False,
+    )

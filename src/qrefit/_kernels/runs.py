@@ -1,0 +1,79 @@
+"""A job as the compiled kernels see it: addresses, one shape and strides."""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from qrefit._kernels.jobs import Job
+
+NATIVE_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
+
+
+class Run(NamedTuple):
+    """Matrices of one shape, and the addresses of the first one's results.
+
+    Steps that write values write them at `data`. For NVFP4 activations, `amax` is the address of the rows' static
+    scales and `tag` is their stride.
+    """
+
+    sources: torch.Tensor | Sequence[torch.Tensor]  # Keeps a converted copy alive.
+    dtype: torch.dtype
+    rows: int
+    cols: int
+    row_stride: int
+    col_stride: int
+    data: int = 0
+    scale: int = 0
+    global_scale: int = 0
+    amax: int = 0
+    tag: int = 0
+
+    @property
+    def contiguous(self) -> bool:
+        """Whether each matrix is, whatever lies between them."""
+        return (self.col_stride == 1 or self.cols == 1) and (self.row_stride == self.cols or self.rows == 1)
+
+    def addresses(self) -> np.ndarray:
+        sources = self.sources
+        if isinstance(sources, torch.Tensor):
+            step = sources.stride(0) * self.dtype.itemsize
+            return sources.data_ptr() + np.arange(sources.shape[0], dtype=np.int64) * step
+        return np.fromiter(map(torch.Tensor.data_ptr, sources), np.int64, len(sources))
+
+
+def stack_run(
+    stack: torch.Tensor, data: int = 0, scale: int = 0, global_scale: int = 0, amax: int = 0, tag: int = 0
+) -> Run:
+    """The run of one `[count, rows, cols]` tensor."""
+    _, rows, cols = stack.shape
+    _, row_stride, col_stride = stack.stride()
+    return Run(stack, stack.dtype, rows, cols, row_stride, col_stride, data, scale, global_scale, amax, tag)
+
+
+def job_runs(jobs: Sequence[Job], dtype: torch.dtype, out: torch.Tensor | None, amax: torch.Tensor | None) -> list[Run]:
+    """The runs of all jobs that are not empty. Tensors that are not matrices count as one row."""
+    base = 0 if out is None else out.data_ptr()
+    slots = 0 if amax is None else amax.data_ptr()
+    runs = []
+    for sources, data, scale, global_scale, slot, tag in jobs:
+        if isinstance(sources, torch.Tensor):
+            if sources.numel() == 0:
+                continue
+            if sources.dtype not in NATIVE_DTYPES:
+                sources = sources.detach().to(dtype)
+            if sources.ndim != 3:
+                sources = sources.detach().reshape(len(sources), 1, -1)
+            layout = (sources.dtype, *sources.shape[1:], *sources.stride()[1:])
+        else:
+            if not sources or sources[0].numel() == 0:
+                continue
+            if sources[0].dtype not in NATIVE_DTYPES:
+                sources = [source.detach().to(dtype) for source in sources]
+            shape = sources[0].shape
+            rows, cols = shape if len(shape) == 2 else (1, math.prod(shape))
+            layout = (sources[0].dtype, rows, cols, cols, 1)
+        runs.append(Run(sources, *layout, base + data, base + scale, base + global_scale, slots + 4 * slot, tag))
+    return runs
