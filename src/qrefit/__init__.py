@@ -19,9 +19,11 @@ if TYPE_CHECKING:
     from qrefit._quantize import fake_quantize as fake_quantize
     from qrefit._quantize import quantize as quantize
     from qrefit._recipe import Recipe as Recipe
+    from qrefit.engines._embedded import EmbeddedEngine as EmbeddedEngine
 
 # A name is imported when it is first used, so that `qrefit --help` does not wait for torch.
 _HOMES = {
+    "EmbeddedEngine": "engines._embedded",
     "EngineBlocked": "_errors",
     "Link": "_link",
     "QrefitError": "_errors",

@@ -41,6 +41,12 @@ class Checkpoint(Mapping[str, torch.Tensor]):
         """The contents of `config.json`."""
         return _read_json(self.folder / "config.json")
 
+    @property
+    def generation_config(self) -> dict[str, Any]:
+        """The contents of `generation_config.json`, which a checkpoint need not have."""
+        file = self.folder / "generation_config.json"
+        return _read_json(file) if file.exists() else {}
+
     def __getitem__(self, name: str) -> torch.Tensor:
         tensor = self._reader(self._files[name]).get_tensor(name)
         self._mapped += tensor.nbytes
