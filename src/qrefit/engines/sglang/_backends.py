@@ -1,0 +1,237 @@
+"""Which of SGLang's kernels serve a manifest on a target, and which of them a refit can rebuild."""
+
+import warnings
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from qrefit._errors import RecipeError
+from qrefit._manifest import Entry
+from qrefit.engines.sglang._splits import expert_ways, shard_shape
+from qrefit.engines.sglang._target import Target
+
+MOE = "moe_runner_backend"
+FP8_GEMM = "fp8_gemm_runner_backend"
+FP4_GEMM = "fp4_gemm_runner_backend"
+TRTLLM = ("flashinfer_trtllm", "flashinfer_trtllm_routed")
+# With these dispatchers SGLang picks DeepGEMM for FP8 experts by itself.
+DEEPEP_LIKE = ("deepep", "mooncake", "nixl")
+NOUNS = {"linear": "layers", "expert": "experts"}
+
+
+@dataclass(frozen=True)
+class Case:
+    """One kind of layer, dense or routed, as it is to be served."""
+
+    target: Target
+    dispatcher: str
+    mxfp8_as_fp8: bool
+    activations: bool
+    suits_deep_gemm: bool  # It needs BF16, and whole tiles.
+
+    def deep_gemm(self, *families: int) -> tuple[str, ...]:
+        return ("deep_gemm",) if self.target.deep_gemm and self.suits_deep_gemm and self.on(*families) else ()
+
+    def on(self, *families: int) -> bool:
+        return self.target.family in families
+
+    def only(self, families: tuple[int, ...], *names: str) -> tuple[str, ...]:
+        return names if self.on(*families) else ()
+
+
+@dataclass(frozen=True)
+class Offer:
+    argument: str
+    refittable: tuple[str, ...]
+    default: str | None = None  # None leaves the choice to SGLang.
+    weight_only: tuple[str | None, ...] = ()  # Those that leave activations alone.
+
+
+def _need(case: Case, what: str, sm: int, remedy: str) -> None:
+    if case.target.sm < sm:
+        raise RecipeError(f"{case.target} cannot run {what}: that needs SM{sm} or later. {remedy}")
+
+
+def _pinned(case: Case, refittable: tuple[str, ...]) -> str | None:
+    # On SM110 and SM120 DeepGEMM has kernels in some builds only, so there it is the user's to choose.
+    return "deep_gemm" if "deep_gemm" in refittable and case.on(9, 10) else None
+
+
+def _plain_experts(case: Case) -> Offer:
+    old = ("triton_kernel",) if case.target.old else ()
+    return Offer(MOE, ("triton", "deep_gemm", "flashinfer_cutlass", *TRTLLM, *old))
+
+
+def _fp8_dense(case: Case) -> Offer:
+    _need(case, "FP8 layers", 80, "Use linear=None.")
+    names = (
+        *case.deep_gemm(9, 10, 12),
+        "triton",
+        *case.only((9,), "flashinfer_deepgemm"),
+        *case.only((10,), "flashinfer_trtllm"),
+        *case.only((10, 11, 12), "flashinfer_cutlass"),
+        *case.only((9, 10, 12) if case.target.old else (12,), "cutlass"),
+    )
+    # Without FP8 tensor cores SGLang takes Marlin, whatever is asked for.
+    return Offer(FP8_GEMM, names, _pinned(case, names), (None, *names) if case.target.sm < 89 else ())
+
+
+def _fp8_experts(case: Case) -> Offer:
+    _need(case, "FP8 experts", 89, "Use moe=None, or moe='nvfp4'.")
+    # 0.5.12 makes Blackwell's packed scales only in its DeepEP layer, and asserts elsewhere.
+    packs = not case.target.old or case.dispatcher in DEEPEP_LIKE
+    deep_gemm = case.deep_gemm(9, 10, 12) if packs else case.deep_gemm(9)
+    names = (*deep_gemm, "triton", *case.only((9, 10, 12), "cutlass"), *case.only((10,), *TRTLLM))
+    return Offer(MOE, names, _pinned(case, names))
+
+
+def _mxfp8_dense(case: Case) -> Offer:
+    _need(case, "MXFP8 layers", 89, "Use linear='fp8', or linear=None.")
+    if case.mxfp8_as_fp8:
+        return Offer(FP8_GEMM, ("triton",), "triton")
+    names = ("flashinfer_cutlass", *case.only((10,), "flashinfer_trtllm"))
+    if case.target.old:
+        return Offer(FP8_GEMM, ("triton", *names))
+    names = (*case.deep_gemm(10), *names, *case.only((10,), "flashinfer_cutedsl"))
+    return Offer(FP8_GEMM, names, _pinned(case, names))
+
+
+def _mxfp8_experts(case: Case) -> Offer:
+    _need(case, "MXFP8 experts", 89, "Use moe=None, or moe='nvfp4'.")
+    if case.mxfp8_as_fp8:
+        return Offer(MOE, ("triton",), "triton")
+    names = (*(() if case.target.old else case.deep_gemm(10)), *TRTLLM, "cutlass")
+    return Offer(MOE, names, names[0])
+
+
+def _refuse_old_mxfp4(case: Case) -> None:
+    if case.target.old:
+        raise RecipeError("SGLang 0.5.12 cannot load MXFP4 weights. Use SGLang 1.0.1, or another format.")
+
+
+def _mxfp4_dense(case: Case) -> Offer:
+    _refuse_old_mxfp4(case)
+    _need(case, "dense MXFP4 layers", 80, "Use linear=None.")
+    return Offer(FP4_GEMM, ("marlin",), weight_only=(None, "marlin"))
+
+
+def _mxfp4_experts(case: Case) -> Offer:
+    _refuse_old_mxfp4(case)
+    names = (*case.deep_gemm(10), *case.only((9, 10, 12), "flashinfer_mxfp4", "marlin"), "triton")
+    default = "marlin" if "marlin" in names and (case.on(9) or not case.activations) else names[0]
+    weight_only = (None, "triton", "marlin", *case.only((9,), "flashinfer_mxfp4"))
+    return Offer(MOE, names, None if default == "triton" else default, weight_only)
+
+
+def _need_nvfp4(case: Case, what: str) -> None:
+    remedy = "Use SGLang 1.0.1, which runs it weight-only from SM80 on." if case.target.old else "Use a GPU."
+    _need(case, what, 100 if case.target.old else 80, remedy)
+    if case.target.old and not case.activations:
+        raise RecipeError("SGLang 0.5.12 has no weight-only NVFP4. Use activations=True, or SGLang 1.0.1.")
+
+
+def _nvfp4_dense(case: Case) -> Offer:
+    _need_nvfp4(case, "NVFP4 layers")
+    if case.target.sm < 100 or not case.activations:
+        return Offer(FP4_GEMM, ("marlin",), weight_only=(None, "marlin"))
+    names = ("flashinfer_cutlass", "flashinfer_cudnn", *case.only((10,), "flashinfer_cutedsl", "flashinfer_trtllm"))
+    return Offer(FP4_GEMM, (*names, "cutlass" if case.target.old else "marlin"), weight_only=("marlin",))
+
+
+def _nvfp4_experts(case: Case) -> Offer:
+    _need_nvfp4(case, "NVFP4 experts")
+    if case.target.sm < 100:
+        return Offer(MOE, ("marlin",), weight_only=(None, "marlin"))
+    if not case.activations:  # The others would quantize activations, with scales that nobody sends.
+        return Offer(MOE, ("marlin",), "marlin", ("marlin",))
+    names = (*case.only((10,), *TRTLLM), "flashinfer_cutlass", "cutlass" if case.target.old else "marlin")
+    return Offer(MOE, names, weight_only=("marlin",))
+
+
+OFFERS: dict[tuple[str, str | None], Callable[[Case], Offer]] = {
+    ("expert", None): _plain_experts,
+    ("linear", "fp8"): _fp8_dense,
+    ("expert", "fp8"): _fp8_experts,
+    ("linear", "mxfp8"): _mxfp8_dense,
+    ("expert", "mxfp8"): _mxfp8_experts,
+    ("linear", "mxfp4"): _mxfp4_dense,
+    ("expert", "mxfp4"): _mxfp4_experts,
+    ("linear", "nvfp4"): _nvfp4_dense,
+    ("expert", "nvfp4"): _nvfp4_experts,
+}
+
+
+@dataclass(frozen=True)
+class Backends:
+    arguments: dict[str, Any]
+    mxfp8_as_fp8: bool
+    weight_only: tuple[str, ...]
+    rounds_fp8_scales: bool  # The engine requantizes block FP8 to scales that are powers of two.
+
+
+def choose_backends(
+    entries: tuple[Entry, ...], target: Target, server_args: Mapping[str, Any], *, activations: bool
+) -> Backends:
+    """Keeps the user's back ends or refuses them, and fills in the rest."""
+    kinds: dict[tuple[str, str | None], list[Entry]] = {}
+    for entry in entries:
+        if (entry.role, entry.format) in OFFERS:
+            kinds.setdefault((entry.role, entry.format), []).append(entry)
+    formats = {format for _, format in kinds}
+    # SGLang has native MXFP8 layers on all of Blackwell, and native MXFP8 experts on SM100 alone.
+    native = "mxfp8" not in formats or target.family == 10 or (target.family > 10 and ("expert", "mxfp8") not in kinds)
+    dispatcher = server_args.get("moe_a2a_backend") or "none"
+    if "megamoe" in dispatcher:
+        raise RecipeError(
+            f"moe_a2a_backend={dispatcher!r} cannot be refitted: it keeps copies of the experts that SGLang cannot "
+            "rebuild. Use 'deepep', or leave it out."
+        )
+    if any(role == "expert" and format for role, format in kinds):
+        kinds.pop(("expert", None), None)  # One argument serves all experts, and the quantized ones decide.
+
+    arguments: dict[str, Any] = {}
+    weight_only, rounds = set(), False
+    for (role, format), members in kinds.items():
+        suits = _suit_deep_gemm(members, server_args)
+        offer = OFFERS[role, format](Case(target, dispatcher, not native, activations, suits))
+        backend = _select(offer, server_args, f"{format or 'unquantized'} {NOUNS[role]}", target)
+        if backend is not None:
+            arguments[offer.argument] = backend
+        if format and backend in offer.weight_only:
+            weight_only.add(format)
+        if format == "fp8" and target.deep_gemm and target.family >= 10:
+            implied = target.family == 10 if role == "linear" else dispatcher in DEEPEP_LIKE
+            rounds |= backend == "deep_gemm" or (backend is None and implied)
+        if (role, format) == ("expert", "mxfp4") and backend in (None, "triton"):
+            remedy = " Leave out moe_runner_backend, or use 'marlin'." if "marlin" in offer.refittable else ""
+            warnings.warn(
+                f"{target} expands MXFP4 experts to BF16 with this back end: the values are MXFP4's, but no memory is "
+                f"saved and no FP4 kernel runs.{remedy}",
+                stacklevel=3,
+            )
+    return Backends(arguments, not native, tuple(sorted(weight_only)), rounds)
+
+
+def _suit_deep_gemm(entries: list[Entry], server_args: Mapping[str, Any]) -> bool:
+    if any(entry.dtype is not torch.bfloat16 for entry in entries):
+        return False
+    if entries[0].role != "expert":
+        return True  # SGLang gives a dense layer of an odd shape to another kernel by itself.
+    ways = expert_ways(server_args)
+    return all(rows % 128 == 0 and cols % 128 == 0 for rows, cols in (shard_shape(entry, ways) for entry in entries))
+
+
+def _select(offer: Offer, server_args: Mapping[str, Any], what: str, target: Target) -> str | None:
+    chosen = server_args.get(offer.argument)
+    if chosen in (None, "auto"):
+        return offer.default
+    if chosen in offer.refittable:
+        return chosen
+    switched_off = chosen == "deep_gemm" and target.family >= 9 and not target.deep_gemm
+    reason = " (DeepGEMM is switched off or not installed)" if switched_off else ""
+    raise RecipeError(
+        f"{offer.argument}={chosen!r} cannot serve and refit this model's {what} with {target}{reason}. "
+        f"Leave it out, or use {' or '.join(map(repr, offer.refittable))}."
+    )

@@ -1,0 +1,83 @@
+"""The effective configuration: the recipe, over the user's overrides, over the checkpoint's own."""
+
+import json
+import os
+import warnings
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+from qrefit._dialects import read_config
+from qrefit._errors import RecipeError
+from qrefit._manifest import Manifest
+from qrefit._manifest.choice import summary
+from qrefit._manifest.locate import model_config
+from qrefit._recipe import Recipe
+from qrefit.engines.sglang._settings import KEY
+
+QUANTIZATION = "quantization_config"
+# For each format, the values of SGLang's `quantization` argument that may mean it.
+METHODS = {
+    "fp8": ("fp8",),
+    "mxfp8": ("mxfp8", "fp8", "compressed-tensors"),
+    "mxfp4": ("mxfp4", "compressed-tensors"),
+    "nvfp4": ("modelopt_fp4", "modelopt", "compressed-tensors"),
+}
+
+
+def read_overrides(given: Any) -> dict[str, Any]:
+    """`json_model_override_args`, given as JSON text or as a mapping."""
+    try:
+        text = given if isinstance(given, str) else json.dumps({} if given is None else given, default=dict)
+        overrides = json.loads(text.lstrip("\ufeff").strip() or "{}")
+        if not isinstance(overrides, dict):
+            raise ValueError(f"it is a {type(overrides).__name__}")
+    except (TypeError, ValueError, RecursionError) as error:
+        raise RecipeError(f"json_model_override_args is not a JSON object ({error}). Write it as {{...}}.") from None
+    return overrides
+
+
+def quantization_of(config: Mapping[str, Any]) -> Any:
+    text = config.get("text_config")
+    nested = text.get(QUANTIZATION) if isinstance(text, Mapping) else None
+    return config.get(QUANTIZATION) or nested or config.get("compression_config")
+
+
+def served_manifest(model: str | os.PathLike[str], overrides: Mapping[str, Any], recipe: Recipe) -> Manifest:
+    """The manifest of the model that SGLang builds from this checkpoint under these overrides."""
+    changes = {key: value for key, value in overrides.items() if key not in (QUANTIZATION, KEY)}
+    if not changes:
+        return Manifest.resolve(model, recipe)
+    config = model_config(model)
+    for key, value in changes.items():
+        nested = key.endswith("_config") and isinstance(value, dict) and isinstance(config.get(key), dict)
+        config[key] = config[key] | value if nested else value
+    return Manifest.resolve(config, recipe)
+
+
+def stated_recipe(quantization_config: Any) -> Recipe | None:
+    """The recipe that a configuration stands for, or None if it is none of our formats."""
+    recipe = read_config(quantization_config)
+    if recipe is None or "nvfp4" in (recipe.linear, recipe.moe):
+        return recipe
+    # For the other formats SGLang's back end decides about activations, whatever the configuration says.
+    return replace(recipe, activations=True)
+
+
+def apply_stated(manifest: Manifest, recipe: Recipe) -> Manifest:
+    with warnings.catch_warnings():
+        # Published ignore lists name draft heads and towers that the manifest does not hold.
+        warnings.filterwarnings("ignore", "`ignore` has a pattern that matches nothing")
+        return manifest.with_recipe(recipe)
+
+
+def require_same_formats(manifest: Manifest, stated: Recipe, where: str, remedy: str) -> None:
+    theirs = apply_stated(manifest, stated).entries
+    pairs = [(ours, other) for ours, other in zip(manifest.entries, theirs, strict=True) if ours.format != other.format]
+    if pairs:
+        kind = pairs[0][0].format, pairs[0][1].format
+        names = summary(ours.name for ours, other in pairs if (ours.format, other.format) == kind)
+        raise RecipeError(
+            f"{where} has {kind[1] or 'full precision'} where {kind[0] or 'full precision'} is asked for: {names}. "
+            f"{remedy}"
+        )

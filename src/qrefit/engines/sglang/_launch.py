@@ -1,0 +1,171 @@
+"""From a recipe to SGLang's arguments. Nothing here imports SGLang."""
+
+import json
+import os
+import warnings
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+from qrefit._dialects import SGLangDialect
+from qrefit._errors import RecipeError
+from qrefit._manifest import Manifest
+from qrefit._manifest.locate import model_config
+from qrefit._recipe import Recipe
+from qrefit.engines.sglang._backends import choose_backends
+from qrefit.engines.sglang._configuration import (
+    METHODS,
+    QUANTIZATION,
+    apply_stated,
+    quantization_of,
+    read_overrides,
+    require_same_formats,
+    served_manifest,
+    stated_recipe,
+)
+from qrefit.engines.sglang._ignore import quantization_config
+from qrefit.engines.sglang._models import check_model, refuse_mixed_formats, shared_expert_arguments
+from qrefit.engines.sglang._settings import KEY, LOADER, Settings
+from qrefit.engines.sglang._splits import refuse_cut_blocks
+from qrefit.engines.sglang._target import Target, find_target
+from qrefit.engines.sglang._unsupported import refuse_unsupported
+
+OVERRIDES = "json_model_override_args"
+_DTYPES = {"bfloat16": "bfloat16", "float16": "float16", "half": "float16"}
+
+
+def launch_args(
+    model: str | os.PathLike[str],
+    recipe: Recipe | None = None,
+    *,
+    capability: tuple[int, int] | None = None,
+    version: str | None = None,
+    **server_args: Any,
+) -> dict[str, Any]:
+    """Keywords for an `sglang.Engine` that qrefit can refit: `sglang.Engine(**launch_args(model, recipe))`.
+
+    Args:
+        model: A checkpoint's folder, or a hub id. A BF16 checkpoint is quantized as the engine loads it.
+        recipe: Without one, the `quantization_config` in `json_model_override_args` or in the checkpoint decides. If
+            that is none of qrefit's formats, the arguments come back untouched and the engine cannot be refitted.
+        capability: The GPU's, such as `(10, 0)`. By default that of this host's GPU.
+        version: SGLang's. By default the installed one, else 1.0.1.
+        server_args: SGLang's own arguments. A back end chosen here is kept if it can be refitted.
+
+    Raises:
+        RecipeError: For whatever this version or GPU cannot run or refit. Nothing has been loaded by then.
+    """
+    if not isinstance(model, str | os.PathLike):
+        raise RecipeError(f"SGLang loads a folder or a hub id, not a {type(model).__name__}. Save the model first.")
+    if not isinstance(recipe, Recipe | None):
+        raise RecipeError(f"The recipe is a {type(recipe).__name__}. Pass a qrefit.Recipe, or Recipe.load(path).")
+    path = os.path.expanduser(model)
+    if os.path.expanduser(server_args.pop("model_path", None) or path) != path:
+        raise RecipeError(f"model_path names another model than {path}. Leave it out.")
+    arguments = {"model_path": path, **server_args}
+    overrides = read_overrides(arguments.get(OVERRIDES))
+    config = model_config(path)
+
+    # Dummy weights never read the checkpoint's tensors, so any other format may replace theirs.
+    stored = quantization_of(config)
+    on_disk = None if arguments.get("load_format") == "dummy" else stored
+    asked = quantization_of(overrides) or stored
+    method = str(arguments.get("quantization") or "").lower()
+    if foreign := _foreign(asked, on_disk, method, recipe):
+        if recipe is None or not (recipe.linear or recipe.moe):
+            return arguments
+        if quantization_of(overrides) or on_disk or method:
+            raise RecipeError(
+                f"The recipe cannot apply, because {foreign}, which is none of qrefit's formats. "
+                "Start from the BF16 checkpoint without it, or leave out the recipe."
+            )
+
+    refuse_unsupported(arguments)
+    arguments |= _settle_dtype(config, overrides, arguments)
+    manifest = _effective_manifest(path, overrides, recipe, asked, on_disk, method)
+    refuse_mixed_formats(manifest)
+    formats = {entry.format for entry in manifest.entries if entry.format}
+    if method and not any(method in METHODS[format] for format in formats):
+        raise RecipeError(f"quantization={method!r} contradicts the recipe, which decides. Leave it out.")
+    arguments.pop("quantization", None)
+
+    target = find_target(version, capability, arguments.get("device"), quantized=bool(formats))
+    refuse_cut_blocks(manifest.entries, manifest.config or {}, arguments)
+    backends = choose_backends(manifest.entries, target, arguments, activations=manifest.recipe.activations)
+    check_model(manifest, target, mxfp8_as_fp8=backends.mxfp8_as_fp8)
+    if backends.rounds_fp8_scales:
+        manifest = _with_power_of_two_scales(manifest, target)
+
+    if quantization := quantization_config(manifest, SGLangDialect(mxfp8_as_fp8=backends.mxfp8_as_fp8)):
+        overrides[QUANTIZATION] = quantization
+    elif stored:
+        overrides[QUANTIZATION] = None
+    if formats == {"nvfp4"} and target.family >= 10:
+        arguments["quantization"] = "modelopt_fp4"  # SGLang goes by this when it picks the experts' back end.
+    settings = Settings(manifest.recipe, manifest.digest, backends.mxfp8_as_fp8, bool(on_disk), backends.weight_only)
+    loaders = arguments.get("custom_weight_loader") or []
+    return {
+        **arguments,
+        **backends.arguments,
+        **shared_expert_arguments(manifest, arguments),
+        OVERRIDES: json.dumps(overrides | {KEY: settings.to_json()}),
+        "custom_weight_loader": list(dict.fromkeys([*([loaders] if isinstance(loaders, str) else loaders), LOADER])),
+    }
+
+
+def _foreign(asked: Any, on_disk: Any, method: str, recipe: Recipe | None) -> str | None:
+    """Why this engine is for SGLang alone to quantize, if it is."""
+    for where, config in (("the checkpoint holds", on_disk), ("the configuration asks for", asked)):
+        if config and stated_recipe(config) is None:
+            name = config.get("quant_method") if isinstance(config, Mapping) else None
+            return f"{where} {name or 'an unknown'} quantization"
+    ours = any(method in names for names in METHODS.values()) if asked or recipe else method in ("fp8", "mxfp8")
+    return f"quantization={method!r} is asked for" if method and not ours else None
+
+
+def _settle_dtype(config: Mapping[str, Any], overrides: dict[str, Any], arguments: Mapping[str, Any]) -> dict[str, str]:
+    """Makes engine and manifest compute in one dtype. Left to itself, SGLang takes float16 for a float32 checkpoint."""
+    sections = (overrides, config, config.get("text_config") or {})
+    stated = next((name for each in sections if (name := each.get("dtype") or each.get("torch_dtype"))), None)
+    chosen = str(arguments.get("dtype") or "auto").lower().removeprefix("torch.")
+    if chosen == "auto":
+        return {} if stated in _DTYPES else {"dtype": "bfloat16"}
+    if chosen not in _DTYPES:
+        raise RecipeError(f"qrefit sends weights as bfloat16 or float16, not for dtype={chosen!r}. Leave it out.")
+    if _DTYPES[chosen] != _DTYPES.get(str(stated), "bfloat16"):
+        overrides["dtype"] = _DTYPES[chosen]
+    return {}
+
+
+def _effective_manifest(
+    path: str, overrides: Mapping[str, Any], recipe: Recipe | None, asked: Any, on_disk: Any, method: str
+) -> Manifest:
+    if recipe is not None:
+        manifest = served_manifest(path, overrides, recipe)
+        if stated := stated_recipe(quantization_of(overrides)):
+            require_same_formats(manifest, stated, OVERRIDES, "Leave out its quantization_config, or the recipe.")
+    else:
+        stated = stated_recipe(asked) if asked else Recipe(method or None, method or None)
+        manifest = apply_stated(served_manifest(path, overrides, Recipe()), stated or Recipe())
+    if held := stated_recipe(on_disk):
+        remedy = "Start from the BF16 checkpoint, or with load_format='dummy' and a first sync."
+        require_same_formats(manifest, held, "The checkpoint", remedy)
+    return manifest
+
+
+def _with_power_of_two_scales(manifest: Manifest, target: Target) -> Manifest:
+    rule = manifest.recipe.scale_rule
+    if rule == "round_up":
+        return manifest
+    cause = f"DeepGEMM in {target} requantizes FP8 to scales that are powers of two"
+    if rule is not None:
+        raise RecipeError(
+            f"{cause}, so it would not serve scale_rule={rule!r}. Use scale_rule='round_up', or switch DeepGEMM off "
+            "with SGLANG_ENABLE_JIT_DEEPGEMM=0."
+        )
+    warnings.warn(
+        f"{cause}, so this engine's recipe has scale_rule='round_up'. Give the trainer's recipe that rule too: "
+        "connect refuses one without it.",
+        stacklevel=3,
+    )
+    return apply_stated(manifest, replace(manifest.recipe, scale_rule="round_up"))

@@ -1,0 +1,65 @@
+"""What particular model files of SGLang cannot do with particular formats."""
+
+import warnings
+from collections.abc import Mapping
+from typing import Any
+
+from qrefit._errors import RecipeError
+from qrefit._manifest import Manifest
+from qrefit.engines.sglang._splits import leaf_of
+from qrefit.engines.sglang._target import Target
+
+
+def refuse_mixed_formats(manifest: Manifest) -> None:
+    formats = {entry.role: entry.format for entry in manifest.entries if entry.format}
+    linear, moe = formats.get("linear"), formats.get("expert")
+    if linear and moe and linear != moe:
+        raise RecipeError(
+            f"SGLang cannot serve `linear: {linear.upper()}` with `moe: {moe.upper()}`: an engine has one "
+            "quantization method. Use BF16 dense layers (`linear: null`), or vLLM."
+        )
+
+
+def check_model(manifest: Manifest, target: Target, *, mxfp8_as_fp8: bool) -> None:
+    model_type = str((manifest.config or {}).get("model_type"))
+    formats = {(leaf_of(entry), entry.format) for entry in manifest.entries}
+    quantized = [entry for entry in manifest.entries if entry.format]
+    if model_type.startswith("granitemoe") and any(e.role == "expert" and e.format == "mxfp4" for e in quantized):
+        raise RecipeError(
+            "SGLang's Granite-MoE does not take MXFP4 experts in the form that its other models do. "
+            "Use moe='nvfp4', or one of the FP8 formats."
+        )
+    if formats & {("kv_b_proj", "mxfp4"), ("kv_b_proj", "nvfp4")}:
+        raise RecipeError(
+            "SGLang cannot derive its absorbed attention matrices from a 4-bit kv_b_proj. "
+            "Add 'kv_b_proj' to the recipe's ignore."
+        )
+    if ("kv_b_proj", "mxfp8") in formats and (mxfp8_as_fp8 or target.old):
+        warnings.warn(
+            f"{target} requantizes its absorbed attention matrices from MXFP8 to one scale a tensor, which QAT does "
+            "not repeat. Add 'kv_b_proj' to the recipe's ignore.",
+            stacklevel=3,
+        )
+    if (
+        target.old
+        and model_type.startswith("qwen3_5")
+        and any(e.format == "nvfp4" and "attn" in e.name for e in quantized)
+    ):
+        raise RecipeError(
+            "SGLang 0.5.12 keeps Qwen3.5's attention in BF16 under NVFP4. "
+            "Add 'self_attn' and 'linear_attn' to the recipe's ignore."
+        )
+
+
+def shared_expert_arguments(manifest: Manifest, server_args: Mapping[str, Any]) -> dict[str, Any]:
+    """SGLang may load a shared expert as one more routed expert, and 0.5.12 does so even into another format."""
+    routed = {entry.layer: entry.format for entry in manifest.entries if entry.role == "expert"}
+    shared = (entry for entry in manifest.entries if entry.role == "linear" and "shared_expert" in entry.name)
+    if all(entry.format == routed.get(entry.layer, entry.format) for entry in shared):
+        return {}
+    if server_args.get("enforce_shared_experts_fusion"):
+        raise RecipeError(
+            "enforce_shared_experts_fusion needs shared and routed experts in one format. "
+            "Leave it out, or give `linear` and `moe` the same format."
+        )
+    return {"disable_shared_experts_fusion": True}

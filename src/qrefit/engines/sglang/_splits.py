@@ -1,0 +1,109 @@
+"""How SGLang's ranks split each matrix, and whether that leaves every block whole."""
+
+import re
+from collections import Counter
+from collections.abc import Mapping
+from typing import Any
+
+from qrefit._errors import RecipeError
+from qrefit._formats import FORMATS
+from qrefit._manifest import Entry, naming
+
+# Split along the input dimension. Any other projection that is not replicated is split along its rows.
+ROW_PARALLEL = frozenset({"o_proj", "out_proj", "down_proj", "w2", "output_linear", "dense", "fc2", "c_proj"})
+REPLICATED = re.compile(r"\.(q_a_proj|kv_a_proj_with_mqa|indexer\.\w+)$")
+
+
+def leaf_of(entry: Entry) -> str:
+    return naming.module_of(entry.name).rpartition(".")[2]
+
+
+def shard_shape(entry: Entry, ways: int) -> tuple[int, int]:
+    rows, cols = entry.shape
+    return (rows, cols // ways) if leaf_of(entry) in ROW_PARALLEL else (rows // ways, cols)
+
+
+def expert_parallel_size(server_args: Mapping[str, Any]) -> int:
+    if server_args.get("moe_a2a_backend") not in (None, "none"):
+        return _size(server_args, "tp_size")  # SGLang overrides ep_size for every all-to-all dispatcher.
+    return _size(server_args, "ep_size")
+
+
+def expert_ways(server_args: Mapping[str, Any]) -> int:
+    """Over how many ranks one expert's matrices are split."""
+    return max(
+        1, _size(server_args, "tp_size") // expert_parallel_size(server_args) // _size(server_args, "moe_dp_size")
+    )
+
+
+def refuse_cut_blocks(entries: tuple[Entry, ...], config: Mapping[str, Any], server_args: Mapping[str, Any]) -> None:
+    tp, ep = _size(server_args, "tp_size"), expert_parallel_size(server_args)
+    if tp % ep:
+        raise RecipeError(f"ep_size={ep} does not divide tp_size={tp}, which counts all the ranks. Change one of them.")
+    text = config.get("text_config") or config
+    group_sizes = Counter(entry.group for entry in entries if entry.group)
+    for entry in entries:
+        if entry.role == "expert" and entry.count % ep:
+            raise RecipeError(
+                f"ep_size={ep} does not divide the {entry.count} experts of {entry.layer}. Use a size that does."
+            )
+        if entry.format is None:
+            continue
+        ways = _ways(entry, text, server_args)
+        axis = int(leaf_of(entry) in ROW_PARALLEL)
+        block = FORMATS[entry.format].block[axis]
+        # The shards of a fused module lie end to end in one grid of blocks, so none of them may end in a ragged block.
+        fused = axis == 0 and group_sizes[entry.group or ""] > 1 and not REPLICATED.search(naming.module_of(entry.name))
+        for size in _sections(entry, axis, text):
+            if (ways > 1 or fused) and size % (ways * block):
+                raise RecipeError(_cut(entry, size, axis, block, ways))
+
+
+def _size(server_args: Mapping[str, Any], name: str) -> int:
+    size = server_args.get(name)
+    if size is not None and (not isinstance(size, int) or size < 1):
+        raise RecipeError(f"{name} must be a positive integer, not {size!r}.")
+    return size or 1
+
+
+def _ways(entry: Entry, config: Mapping[str, Any], server_args: Mapping[str, Any]) -> int:
+    module, tp = naming.module_of(entry.name), _size(server_args, "tp_size")
+    if entry.role == "expert":
+        return expert_ways(server_args)
+    if REPLICATED.search(module):
+        return 1
+    if "shared_expert" in module:
+        return tp if server_args.get("moe_a2a_backend") in (None, "none") else 1
+    if ".mlp." in module:
+        return server_args.get("moe_dense_tp_size") or tp
+    tp = max(1, tp // _size(server_args, "attn_cp_size"))
+    if leaf_of(entry) in ("k_proj", "v_proj"):
+        return min(tp, config.get("num_key_value_heads") or tp)  # Ranks beyond the heads hold copies.
+    return tp
+
+
+def _sections(entry: Entry, axis: int, config: Mapping[str, Any]) -> tuple[int, ...]:
+    """The lengths that are split each by itself: linear attention holds q, k and v in one checkpoint matrix."""
+    if leaf_of(entry) == "in_proj_qkv" and "linear_num_key_heads" in config:
+        key = config["linear_num_key_heads"] * config["linear_key_head_dim"]
+        return key, entry.shape[0] - 2 * key
+    return (entry.shape[axis],)
+
+
+def _cut(entry: Entry, size: int, axis: int, block: int, ways: int) -> str:
+    what = f"{entry.member_name(0)} has {size} {('rows', 'columns')[axis]}"
+    leaves = ", ".join(map(repr, naming.fusion_of(entry.name)[1] or [leaf_of(entry)]))
+    ignore = "use moe=None" if entry.role == "expert" else f"add {leaves} to the recipe's ignore"
+    if size % block:
+        return (
+            f"{what}, and SGLang cannot fuse or split a matrix that ends in part of a {block}-wide {entry.format} "
+            f"block. Use mxfp8, or {ignore}."
+        )
+    fitting = max(n for n in range(1, ways) if ways % n == 0 and size % (n * block) == 0)
+    split = (
+        f"raise ep_size until tp_size / ep_size is {fitting}" if entry.role == "expert" else f"use tp_size={fitting}"
+    )
+    return (
+        f"{what}, and splitting them over {ways} ranks cuts {entry.format}'s blocks of {block}. "
+        f"Either {split}, or {ignore}."
+    )

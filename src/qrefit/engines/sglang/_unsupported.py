@@ -1,0 +1,78 @@
+"""Features of SGLang under which a refit would not be whole. They are refused before anything is loaded."""
+
+import os
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from qrefit._errors import RecipeError
+
+
+class Feature(NamedTuple):
+    name: str
+    reason: str
+    harmless: Mapping[str, tuple[Any, ...]]  # Each of its arguments, with the values that leave it off. So does None.
+
+
+OFF = (False,)
+ONE = (1,)
+FEATURES = (
+    Feature("pipeline parallelism", "its stages do not commit together", {"pp_size": ONE}),
+    Feature(
+        "data parallelism inside one engine",
+        "its replicas do not commit together (start several engines, and give connect the list)",
+        {"dp_size": ONE, "attn_dp_size": ONE},
+    ),
+    Feature(
+        "several tokenizer workers", "each would pause and count versions by itself", {"tokenizer_worker_num": ONE}
+    ),
+    Feature(
+        "a speculative draft model",
+        "the draft would keep its old weights (NGRAM has none, and works)",
+        {"speculative_algorithm": ("NGRAM", "ngram", "NONE", "none", "")},
+    ),
+    Feature(
+        "LoRA serving",
+        "it wraps the layers that a refit rebuilds (give the PEFT model to sync, which merges the adapter)",
+        {"enable_lora": OFF, "lora_paths": ([], (), {})},
+    ),
+    Feature(
+        "expert rebalancing (EPLB)",
+        "it moves experts away from where a cold load puts them",
+        {"enable_eplb": OFF, "elastic_ep_backend": ("none",)},
+    ),
+    Feature(
+        "CPU weight offload",
+        "the weights are not in the storage that a refit writes to",
+        {"cpu_offload_gb": (0,), "offload_group_size": (-1, 0), "kt_weight_path": ()},
+    ),
+    Feature("the IPC weight cache", "its weights belong to another process", {"weight_cache_mode": ("off",)}),
+    Feature(
+        "weights loaded while graphs are captured",
+        "the layers are not in their blank state when the weights arrive",
+        {"startup_weight_load_mode": ("serial",)},
+    ),
+    Feature(
+        "quantization by SGLang itself",
+        "the engine would compute with other numbers than the trainer (use a recipe)",
+        {"torchao_config": ("",), "modelopt_quant": (), "quantize_and_serve": OFF},
+    ),
+    Feature(
+        "this way of loading",
+        "a refit repeats the load of a plain checkpoint",
+        {"load_format": ("auto", "safetensors", "fastsafetensors", "pt", "dummy")},
+    ),
+)
+
+
+def refuse_unsupported(server_args: Mapping[str, Any]) -> None:
+    for feature in FEATURES:
+        for argument, harmless in feature.harmless.items():
+            value = server_args.get(argument)
+            if value is not None and value not in harmless:
+                raise RecipeError(
+                    f"qrefit cannot refit an engine with {feature.name}: {feature.reason}. "
+                    f"Leave out {argument}={value!r}."
+                )
+    plugins = os.environ.get("SGLANG_PLUGINS", "").strip()
+    if plugins and "qrefit" not in (name.strip() for name in plugins.split(",")):
+        raise RecipeError(f"SGLANG_PLUGINS={plugins} keeps qrefit's plugin out of the engine. Add qrefit to it.")

@@ -1,0 +1,300 @@
+"""`launch_args` with no SGLang. tests/sglang checks the same arguments against the real one."""
+
+import json
+from types import SimpleNamespace
+
+import pytest
+
+from qrefit import Recipe, RecipeError
+from qrefit._manifest import Manifest
+from qrefit.engines.sglang import launch_args
+from qrefit.engines.sglang._settings import LOADER, Settings
+
+AMPERE, HOPPER, BLACKWELL, SM120 = (8, 0), (9, 0), (10, 0), (12, 0)
+OLD = "0.5.12"
+FP8, MXFP8 = Recipe("fp8", "fp8"), Recipe("mxfp8", "mxfp8")
+UE8M0 = Recipe("fp8", "fp8", scale_rule="round_up")
+MXFP4, NVFP4 = Recipe(moe="mxfp4"), Recipe(moe="nvfp4")
+QWEN = {"architectures": ["Qwen3MoeForCausalLM"], "model_type": "qwen3_moe", "dtype": "bfloat16", "vocab_size": 256}
+QWEN |= {"hidden_size": 512, "num_hidden_layers": 2, "num_attention_heads": 8, "num_key_value_heads": 2}
+QWEN |= {"head_dim": 128, "num_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 256}
+DEEPSEEK = {"architectures": ["DeepseekV3ForCausalLM"], "model_type": "deepseek_v3", "num_key_value_heads": 8}
+DEEPSEEK |= {"n_routed_experts": 8, "first_k_dense_replace": 1, "n_group": 1, "topk_group": 1}
+AWQ = {"quant_method": "awq", "bits": 4, "group_size": 128, "zero_point": True}
+NATIVE_FP8 = {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [128, 128]}
+
+pytestmark = pytest.mark.filterwarnings("error::UserWarning")
+
+
+def compressed(bits, kind="float", group_size=32, ignore=("lm_head",)):
+    weights = {"num_bits": bits, "type": kind, "symmetric": True, "strategy": "group", "group_size": group_size}
+    groups = {"group_0": {"targets": ["Linear"], "weights": weights}}
+    return {"quant_method": "compressed-tensors", "config_groups": groups, "ignore": list(ignore)}
+
+
+@pytest.fixture(autouse=True)
+def clean_environment(monkeypatch):
+    for name in ("ENABLE_JIT_DEEPGEMM", "PLUGINS", "FP8_IGNORED_LAYERS", "USE_CPU_ENGINE"):
+        monkeypatch.delenv(f"SGLANG_{name}", raising=False)
+
+
+@pytest.fixture
+def launch(tmp_path):
+    def launch(recipe=None, capability=HOPPER, version="1.0.1", config=(), **server_args):
+        (tmp_path / "config.json").write_text(json.dumps(QWEN | dict(config)))
+        return launch_args(tmp_path, recipe, capability=capability, version=version, **server_args)
+
+    return launch
+
+
+def overrides(arguments):
+    return json.loads(arguments["json_model_override_args"])
+
+
+def settings(arguments):
+    return Settings.from_server_args(SimpleNamespace(**arguments))
+
+
+def backends(arguments):
+    return arguments.get("fp8_gemm_runner_backend"), arguments.get("moe_runner_backend")
+
+
+@pytest.mark.parametrize(
+    ("recipe", "capability", "version", "method", "expected", "weight_only"),
+    [
+        (FP8, HOPPER, "1.0.1", "fp8", ("deep_gemm", "deep_gemm"), ()),
+        (FP8, HOPPER, OLD, "fp8", ("deep_gemm", "deep_gemm"), ()),
+        (FP8, (8, 9), "1.0.1", "fp8", (None, None), ()),
+        (FP8, SM120, "1.0.1", "fp8", (None, None), ()),
+        (Recipe("fp8"), AMPERE, "1.0.1", "fp8", (None, None), ("fp8",)),
+        (Recipe("fp8"), HOPPER, "1.0.1", "fp8", ("deep_gemm", None), ()),
+        (UE8M0, BLACKWELL, "1.0.1", "fp8", ("deep_gemm", "deep_gemm"), ()),
+        (UE8M0, BLACKWELL, OLD, "fp8", ("deep_gemm", None), ()),
+        (MXFP8, BLACKWELL, "1.0.1", "mxfp8", ("deep_gemm", "deep_gemm"), ()),
+        (MXFP8, (10, 3), OLD, "mxfp8", (None, "flashinfer_trtllm"), ()),
+        (MXFP8, HOPPER, "1.0.1", "fp8", ("triton", "triton"), ()),
+        (MXFP8, SM120, OLD, "fp8", ("triton", "triton"), ()),
+        (MXFP4, BLACKWELL, "1.0.1", "compressed-tensors", (None, "deep_gemm"), ()),
+        (MXFP4, HOPPER, "1.0.1", "compressed-tensors", (None, "marlin"), ("mxfp4",)),
+        (
+            Recipe(moe="mxfp4", activations=False),
+            BLACKWELL,
+            "1.0.1",
+            "compressed-tensors",
+            (None, "marlin"),
+            ("mxfp4",),
+        ),
+        (NVFP4, BLACKWELL, OLD, "modelopt", (None, None), ()),
+        (NVFP4, HOPPER, "1.0.1", "modelopt", (None, None), ("nvfp4",)),
+    ],
+)
+def test_picks_the_form_and_the_back_ends(launch, recipe, capability, version, method, expected, weight_only):
+    arguments = launch(recipe, capability, version)
+    assert overrides(arguments)["quantization_config"]["quant_method"] == method
+    assert backends(arguments) == expected
+    as_fp8 = recipe is MXFP8 and method == "fp8"
+    assert settings(arguments) == Settings(recipe, Manifest.resolve(QWEN, recipe).digest, as_fp8, False, weight_only)
+
+
+def test_an_unquantized_engine_gets_the_plugin_and_nothing_else(launch, tmp_path):
+    arguments = launch(capability=None, port=1234)
+    assert set(overrides(arguments)) == {"qrefit"}
+    assert settings(arguments).recipe == Recipe()
+    del arguments["json_model_override_args"]
+    assert arguments == {"model_path": str(tmp_path), "port": 1234, "custom_weight_loader": [LOADER]}
+
+
+def test_settings_are_absent_from_other_engines_and_missed_where_they_were_lost():
+    assert settings({"custom_weight_loader": None, "json_model_override_args": "{}"}) is None
+    with pytest.raises(RecipeError, match="lost qrefit's settings"):
+        settings({"custom_weight_loader": [LOADER], "json_model_override_args": "{}"})
+
+
+@pytest.mark.parametrize("spell", [json.dumps, dict])
+def test_keeps_the_users_overrides_and_loaders(launch, spell):
+    loaders = ["mine.load"]
+    arguments = launch(FP8, json_model_override_args=spell({"num_hidden_layers": 1}), custom_weight_loader=loaders)
+    assert overrides(arguments)["num_hidden_layers"] == 1
+    assert settings(arguments).digest == Manifest.resolve(QWEN | {"num_hidden_layers": 1}, FP8).digest
+    assert (arguments["custom_weight_loader"], loaders) == (["mine.load", LOADER], ["mine.load"])
+
+
+@pytest.mark.parametrize("recipe", [Recipe(), FP8, MXFP8, MXFP4, NVFP4], ids=str)
+def test_its_own_result_goes_through_again_unchanged(launch, recipe):
+    arguments = launch(recipe)
+    assert launch(recipe, **arguments) == arguments
+
+
+@pytest.mark.parametrize("word", ["0", "false", "OFF"])
+def test_does_not_pin_deep_gemm_where_it_is_switched_off(launch, monkeypatch, word):
+    monkeypatch.setenv("SGLANG_ENABLE_JIT_DEEPGEMM", word)
+    assert backends(launch(FP8, BLACKWELL)) == (None, None)
+    assert settings(launch(FP8, BLACKWELL)).recipe == FP8
+    assert backends(launch(MXFP8, BLACKWELL)) == (None, "flashinfer_trtllm")
+    assert backends(launch(MXFP4, BLACKWELL)) == (None, "flashinfer_mxfp4")
+    with pytest.raises(RecipeError, match="switched off"):
+        launch(FP8, moe_runner_backend="deep_gemm")
+
+
+def test_does_not_pin_deep_gemm_for_experts_that_it_cannot_tile(launch):
+    assert backends(launch(MXFP4, BLACKWELL, tp_size=4)) == (None, "flashinfer_mxfp4")
+
+
+def test_keeps_a_back_end_that_can_be_refitted(launch):
+    arguments = launch(FP8, BLACKWELL, fp8_gemm_runner_backend="triton", moe_runner_backend="flashinfer_trtllm")
+    assert backends(arguments) == ("triton", "flashinfer_trtllm")
+    assert settings(arguments).recipe == FP8
+    assert backends(launch(FP8, moe_runner_backend="auto")) == ("deep_gemm", "deep_gemm")
+
+
+def test_fp8_on_blackwells_deep_gemm_has_another_recipe(launch):
+    with pytest.warns(UserWarning, match="scale_rule='round_up'"):
+        found = settings(launch(FP8, BLACKWELL))
+    assert (found.recipe, found.digest) == (UE8M0, Manifest.resolve(QWEN, UE8M0).digest)
+    assert found.digest != Manifest.resolve(QWEN, FP8).digest
+    with pytest.raises(RecipeError, match="round_up"):
+        launch(Recipe("fp8", scale_rule="amax"), BLACKWELL)
+
+
+@pytest.mark.parametrize("where", [{"device": "cpu"}, {"capability": AMPERE}, {"moe_runner_backend": "triton"}])
+def test_says_where_mxfp4_is_expanded(launch, where):
+    with pytest.warns(UserWarning, match="expands MXFP4 experts to BF16"):
+        assert settings(launch(MXFP4, **where)).weight_only == ("mxfp4",)
+
+
+def test_says_which_gpu_it_assumes(launch, monkeypatch):
+    monkeypatch.setattr("torch.cuda.is_available", lambda: False)
+    with pytest.warns(UserWarning, match="No GPU is visible"):
+        assert backends(launch(MXFP4, None)) == (None, "deep_gemm")
+
+
+def test_compressed_mxfp8_becomes_native_from_an_override_or_the_checkpoint(launch):
+    given = {"quantization_config": compressed(8)}
+    overridden = launch(None, BLACKWELL, json_model_override_args=json.dumps(given))
+    stored = launch(None, BLACKWELL, config=given, quantization="compressed-tensors")
+    for arguments in (overridden, stored):
+        assert overrides(arguments)["quantization_config"]["quant_method"] == "mxfp8"
+        assert settings(arguments).digest == Manifest.resolve(QWEN, MXFP8).digest
+        assert "quantization" not in arguments
+    assert (settings(overridden).prequantized, settings(stored).prequantized) == (False, True)
+
+
+def test_a_stored_mxfp4_configuration_means_the_default_recipe(launch):
+    stored = compressed(4, ignore=["lm_head", "re:.*self_attn.*", "re:.*mlp.gate$", "mtp"])
+    arguments = launch(None, BLACKWELL, config={"quantization_config": stored})
+    assert settings(arguments).digest == Manifest.resolve(QWEN, MXFP4).digest
+    assert backends(arguments) == (None, "deep_gemm")
+
+
+def test_the_quantization_argument_stands_for_a_recipe(launch):
+    assert settings(launch(quantization="fp8")).recipe == FP8
+
+
+def test_a_quantized_checkpoint_takes_another_recipe_only_on_dummy_weights(launch):
+    config = {"quantization_config": NATIVE_FP8}
+    assert settings(launch(FP8, config=config)).prequantized
+    with pytest.raises(RecipeError, match="checkpoint has fp8 where mxfp8"):
+        launch(MXFP8, config=config)
+    assert not settings(launch(MXFP8, config=config, load_format="dummy")).prequantized
+    assert overrides(launch(Recipe(), config=config, load_format="dummy"))["quantization_config"] is None
+
+
+@pytest.mark.parametrize(
+    "foreign",
+    [AWQ, {"quant_method": "gptq", "bits": 4}, compressed(4, "int", 128), {"quant_method": "fp8"}],
+    ids=["awq", "gptq", "int4", "per-tensor"],
+)
+def test_foreign_quantization_passes_through_untouched(launch, tmp_path, foreign):
+    given = {"pp_size": 2, "moe_runner_backend": "humming"}
+    assert launch(config={"quantization_config": foreign}, **given) == {"model_path": str(tmp_path), **given}
+    given = {"json_model_override_args": json.dumps({"quantization_config": foreign})}
+    assert launch(**given) == {"model_path": str(tmp_path), **given}
+    with pytest.raises(RecipeError, match="none of qrefit's formats"):
+        launch(FP8, config={"quantization_config": foreign})
+
+
+def test_engine_and_manifest_compute_in_one_dtype(launch):
+    assert launch(config={"dtype": "float32"})["dtype"] == "bfloat16"
+    half = Manifest.resolve(QWEN | {"dtype": "float16"}, Recipe())
+    assert settings(launch(dtype="half")).digest == half.digest != settings(launch()).digest
+
+
+def test_shared_experts_of_another_format_are_not_fused(launch):
+    assert launch(NVFP4, config=DEEPSEEK)["disable_shared_experts_fusion"]
+    assert "disable_shared_experts_fusion" not in launch(FP8, config=DEEPSEEK)
+
+
+@pytest.mark.parametrize(
+    ("recipe", "split"),
+    [
+        (FP8, {"tp_size": 2}),
+        (FP8, {"tp_size": 8, "ep_size": 4}),
+        (FP8, {"tp_size": 8, "moe_a2a_backend": "deepep"}),
+        (MXFP8, {"tp_size": 8}),
+        (Recipe(), {"speculative_algorithm": "NGRAM", "enable_lora": False, "cpu_offload_gb": 0, "pp_size": 1}),
+    ],
+)
+def test_accepts_what_keeps_blocks_and_weights_whole(launch, recipe, split):
+    assert split.items() <= launch(recipe, **split).items()
+
+
+REFUSED = [
+    (Recipe("mxfp8", "mxfp4"), {"capability": BLACKWELL}, "BF16 dense layers.*vLLM"),
+    (Recipe("fp8", "nvfp4"), {}, "one quantization method"),
+    (MXFP4, {"version": OLD}, "0.5.12 cannot load MXFP4"),
+    (NVFP4, {"version": OLD}, "needs SM100"),
+    (Recipe(moe="nvfp4", activations=False), {"version": OLD, "capability": BLACKWELL}, "no weight-only NVFP4"),
+    (FP8, {"capability": AMPERE}, "FP8 experts: that needs SM89"),
+    (FP8, {"device": "cpu"}, "on a CPU"),
+    (FP8, {"device": "xpu"}, "NVIDIA"),
+    (FP8, {"version": "0.4.9"}, "SGLang 0.4.9"),
+    (FP8, {"capability": "9.0"}, "such as"),
+    (FP8, {"moe_runner_backend": "marlin"}, "moe_runner_backend='marlin'.*'triton'"),
+    (MXFP8, {"fp8_gemm_runner_backend": "deep_gemm"}, "fp8_gemm_runner_backend='deep_gemm'"),
+    (MXFP4, {"moe_runner_backend": "deep_gemm"}, "'deep_gemm'.*'marlin'"),
+    (NVFP4, {"capability": BLACKWELL, "moe_runner_backend": "flashinfer_cutedsl"}, "flashinfer_cutedsl"),
+    (MXFP4, {"capability": BLACKWELL, "moe_a2a_backend": "megamoe"}, "megamoe"),
+    (FP8, {"tp_size": 4}, "256 rows.*4 ranks.*ep_size until tp_size / ep_size is 2"),
+    (Recipe("fp8"), {"tp_size": 16}, "o_proj.*tp_size=8"),
+    (Recipe("fp8"), {"config": {"head_dim": 96}}, "k_proj.*'q_proj', 'k_proj', 'v_proj'"),
+    (FP8, {"tp_size": 3, "ep_size": 3, "config": {"num_attention_heads": 6}}, "8 experts"),
+    (FP8, {"tp_size": 2, "ep_size": 4}, "does not divide tp_size"),
+    (FP8, {"tp_size": 0}, "positive integer"),
+    (FP8, {"quantization": "awq"}, "awq"),
+    (FP8, {"quantization": "mxfp8"}, "contradicts"),
+    (FP8, {"json_model_override_args": json.dumps({"quantization_config": compressed(8)})}, "has mxfp8 where fp8"),
+    (FP8, {"json_model_override_args": "{'a': 1}"}, "not a JSON object"),
+    (FP8, {"json_model_override_args": "[" * 100_000}, "not a JSON object"),
+    (FP8, {"model_path": "other"}, "another model"),
+    ("fp8", {}, "qrefit.Recipe"),
+    (Recipe("nvfp4", "nvfp4"), {"config": DEEPSEEK}, "kv_b_proj"),
+    (NVFP4, {"config": DEEPSEEK, "enforce_shared_experts_fusion": True}, "one format"),
+    (None, {"dtype": "float32"}, "float32"),
+    (None, {"pp_size": 2}, "pipeline parallelism"),
+    (None, {"dp_size": 2}, "data parallelism"),
+    (None, {"tokenizer_worker_num": 2}, "tokenizer workers"),
+    (None, {"speculative_algorithm": "EAGLE"}, "draft model"),
+    (None, {"lora_paths": ["adapter"]}, "LoRA"),
+    (None, {"enable_eplb": True}, "EPLB"),
+    (None, {"cpu_offload_gb": 4}, "offload"),
+    (None, {"weight_cache_mode": "client"}, "IPC weight cache"),
+    (None, {"load_format": "sharded_state"}, "sharded_state"),
+]
+
+
+@pytest.mark.parametrize(("recipe", "arguments", "message"), REFUSED, ids=[case[2] for case in REFUSED])
+def test_refuses_by_name(launch, recipe, arguments, message):
+    with pytest.raises(RecipeError, match=message):
+        launch(recipe, **arguments)
+
+
+@pytest.mark.parametrize("variable", ["SGLANG_PLUGINS", "SGLANG_FP8_IGNORED_LAYERS"])
+def test_refuses_an_environment_that_would_undo_the_arguments(launch, monkeypatch, variable):
+    monkeypatch.setenv(variable, "other")
+    with pytest.raises(RecipeError, match=variable):
+        launch(FP8)
+
+
+def test_the_remedy_for_a_ragged_fused_matrix_works(launch):
+    arguments = launch(Recipe("fp8", ignore=["q_proj", "k_proj", "v_proj"]), config={"head_dim": 96})
+    assert "layers.1.self_attn.qkv_proj" in overrides(arguments)["quantization_config"]["ignored_layers"]
