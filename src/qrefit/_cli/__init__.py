@@ -2,7 +2,7 @@
 
 import typer
 
-from qrefit._cli import demo, export, plan
+from qrefit._cli import demo, export, plan, push, selftest, serve, verify
 from qrefit._cli.reporting import reported
 
 app = typer.Typer(
@@ -22,6 +22,10 @@ def _about() -> None:
 app.command()(reported(demo.demo))
 app.command()(reported(plan.plan))
 app.command()(reported(export.export))
+app.command(context_settings=serve.PASS_ON)(reported(serve.serve))
+app.command()(reported(push.push))
+app.command()(reported(verify.verify))
+app.command(context_settings=serve.PASS_ON)(reported(selftest.selftest))
 
 
 def main() -> None:

@@ -1,0 +1,53 @@
+"""`qrefit selftest`."""
+
+import dataclasses
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from qrefit._cli.options import Ignore, Json, Linear, Moe, RecipeFile, ScaleRule, build_recipe
+from qrefit._cli.reporting import err, out, print_json, printable
+
+Syncs = Annotated[int, typer.Option(min=0, metavar="N", help="Then sync N more times, and compare memory and handles.")]
+Timeout = Annotated[float, typer.Option(min=0, metavar="SECONDS", help="A first start compiles kernels for minutes.")]
+Logs = Annotated[Path | None, typer.Option(metavar="FOLDER", help="Keep the engines' output here.")]
+
+
+def selftest(
+    context: typer.Context,
+    recipe: RecipeFile = None,
+    linear: Linear = None,
+    moe: Moe = None,
+    ignore: Ignore = None,
+    scale_rule: ScaleRule = None,
+    syncs: Syncs = 0,
+    timeout: Timeout = 1800,
+    logs: Logs = None,
+    json: Json = False,
+) -> None:
+    """Refit a tiny model A, B, A in SGLang on this GPU, and compare with cold loads. Other flags go to SGLang."""
+    from qrefit.engines.sglang._flags import parse_flags
+    from qrefit.engines.sglang._selftest import EngineFailed, run_selftest
+
+    chosen = build_recipe(recipe, linear, moe, ignore, None, scale_rule)
+    try:
+        with err.status("Starting three engines"):
+            outcome = run_selftest(chosen, parse_flags(context.args), syncs=syncs, timeout=timeout, logs=logs)
+    except EngineFailed as failure:
+        for line in failure.log:
+            err.print(printable(line), style="dim", soft_wrap=True)
+        raise
+    if json:
+        print_json(dataclasses.asdict(outcome))
+    else:
+        backends = [f"{name}={value}" for name, value in outcome.backends.items() if value != "auto"]
+        formats = [f"{setting}={outcome.recipe[setting] or 'bf16'}" for setting in ("linear", "moe")]
+        out.print(f"SGLang {outcome.sglang} on {outcome.device}: {', '.join(formats + backends)}", soft_wrap=True)
+        width = max(len(check.name) for check in outcome.checks)
+        for check in outcome.checks:
+            line = f"{'ok  ' if check.passed else 'FAIL'}  {check.name:{width}}  {printable(check.detail)}"
+            out.print(line, style=None if check.passed else "red", soft_wrap=True)
+        out.print(f"{'Passed' if outcome.passed else 'Failed'}. A sync took {outcome.sync_seconds:.3f} s.")
+    if not outcome.passed:
+        raise typer.Exit(1)

@@ -1,0 +1,136 @@
+"""Writes the checkpoints, starts the three engines side by side, and collects what they saw."""
+
+import contextlib
+import json
+import os
+import pickle
+import signal
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+import warnings
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+
+import qrefit
+from qrefit._dialects import SGLangDialect
+from qrefit._errors import QrefitError, RecipeError
+from qrefit._recipe import Recipe
+from qrefit.engines.sglang._backends import FP4_GEMM, FP8_GEMM, MOE
+from qrefit.engines.sglang._flags import require_sglang
+from qrefit.engines.sglang._launch import launch_args
+from qrefit.engines.sglang._selftest.judge import Check, judge
+from qrefit.engines.sglang._selftest.model import small_engine, write_checkpoint
+from qrefit.engines.sglang._settings import Settings
+
+LOG_LINES = 25
+
+
+@dataclass(frozen=True)
+class Outcome:
+    passed: bool
+    sglang: str
+    device: str
+    recipe: dict[str, Any]
+    backends: dict[str, str]
+    sync_seconds: float  # The median.
+    checks: list[Check]
+    usage: list[list[dict[str, int]]]  # Before and after the further syncs: each rank's, then the trainer's.
+
+
+class EngineFailed(QrefitError):
+    """An engine of the self-test gave no result. `log` is the end of its output."""
+
+    def __init__(self, message: str, log: Path) -> None:
+        super().__init__(message)
+        self.log = log.read_text(errors="replace").splitlines()[-LOG_LINES:]
+
+
+def run_selftest(
+    recipe: Recipe, server_args: Mapping[str, Any], *, syncs: int = 0, timeout: float = 1800, logs: Path | None = None
+) -> Outcome:
+    version = require_sglang()
+    if recipe.frozen or server_args.keys() & {"model_path", "load_format"}:
+        raise RecipeError(
+            "The self-test loads and sends a model of its own. Leave out frozen, the model and its format."
+        )
+    cpu = server_args.get("device") == "cpu"
+    if not cpu and not torch.cuda.is_available():
+        raise QrefitError("No GPU is visible here. To test SGLang's CPU engine, pass --device cpu.")
+    flags = small_engine(old=version.startswith("0."), cpu=cpu) | dict(server_args)
+
+    with tempfile.TemporaryDirectory(prefix="qrefit-selftest-") as scratch, contextlib.ExitStack() as engines:
+        root, log_folder = Path(scratch), logs or Path(scratch)
+        log_folder.mkdir(parents=True, exist_ok=True)
+        for seed, name in enumerate("AB"):
+            write_checkpoint(root / name, seed)
+        arguments = launch_args(root / "A", recipe, **flags)
+        settings = Settings.from_server_args(SimpleNamespace(**{"custom_weight_loader": None} | arguments))
+        if settings is None:
+            raise RecipeError("These flags ask for a quantization that is none of qrefit's formats. Leave them out.")
+
+        def start(name: str, *order: Any) -> subprocess.Popen[bytes]:
+            return engines.enter_context(_worker(root / f"{name}.order", order, log_folder / f"{name}.log"))
+
+        workers = {"refitted": start("refitted", arguments, [str(root / "B"), str(root / "A")], syncs)}
+        for name in "AB":
+            cold = root / f"cold-{name}"
+            qrefit.save(str(root / name), settings.recipe, cold, dialect=SGLangDialect(settings.mxfp8_as_fp8))
+            with warnings.catch_warnings():
+                warnings.simplefilter("ignore")  # They would be the same as the first engine's.
+                workers[cold.name] = start(cold.name, launch_args(cold, settings.recipe, **flags), [], 0)
+        _wait(workers, root, log_folder, timeout)
+        live, cold_a, cold_b = (json.loads((root / f"{name}.json").read_text()) for name in workers)
+
+    checks = judge(live, cold_a["states"][0], cold_b["states"][0], syncs)
+    return Outcome(
+        passed=all(check.passed for check in checks),
+        sglang=version,
+        device="CPU" if cpu else torch.cuda.get_device_name(),
+        recipe=settings.recipe._to_dict(),
+        backends={name: arguments.get(name, "auto") for name in (FP8_GEMM, FP4_GEMM, MOE)},
+        sync_seconds=statistics.median(live["seconds"]),
+        checks=checks,
+        usage=live.get("usage", []),
+    )
+
+
+@contextlib.contextmanager
+def _worker(file: Path, order: tuple[Any, ...], log: Path) -> Iterator[subprocess.Popen[bytes]]:
+    file.write_bytes(pickle.dumps(order))
+    # Ranks that meet in a file cannot race other engines for a port.
+    environment = os.environ | {"SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE": f"file://{file.with_suffix('.store')}"}
+    command = [sys.executable, "-m", f"{__package__}.worker", str(file)]
+    with log.open("wb") as output:
+        process = subprocess.Popen(
+            command, stdin=subprocess.DEVNULL, stdout=output, stderr=output, env=environment, start_new_session=True
+        )
+    try:
+        yield process
+    finally:
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(process.pid, signal.SIGKILL)
+        process.wait()
+
+
+def _wait(workers: Mapping[str, subprocess.Popen[bytes]], root: Path, logs: Path, timeout: float) -> None:
+    deadline = time.monotonic() + timeout
+    while running := [name for name, process in workers.items() if not _finished(name, process, root, logs)]:
+        if time.monotonic() > deadline:
+            message = f"The engine {running[0]} did not finish in {timeout:g} s. Raise --timeout if it was compiling."
+            raise EngineFailed(message, logs / f"{running[0]}.log")
+        time.sleep(0.2)
+
+
+def _finished(name: str, process: subprocess.Popen[bytes], root: Path, logs: Path) -> bool:
+    if process.poll() is not None and not (root / f"{name}.json").exists():
+        message = f"The engine {name} ended with status {process.returncode}. --logs FOLDER keeps all of its output."
+        raise EngineFailed(message, logs / f"{name}.log")
+    return process.returncode is not None

@@ -1,0 +1,67 @@
+"""One engine of the self-test. It has a process to itself, because an engine that dies kills the one that made it."""
+
+import json
+import os
+import pickle
+import sys
+from pathlib import Path
+from typing import Any
+
+import torch
+
+import qrefit
+from qrefit._weights import Checkpoint
+
+PROMPTS = [list(range(start, start + 12)) for start in (5, 200, 400, 600)]
+STEPS = 8
+
+
+def observe(engine: Any, link: Any) -> dict[str, Any]:
+    """Each prompt's `[logprob, token]` steps, and then each rank's `{tensor: [address, hash]}`."""
+    sampling = {"temperature": 0, "max_new_tokens": STEPS, "ignore_eos": True}
+    replies = [engine.generate(input_ids=prompt, sampling_params=sampling, return_logprob=True) for prompt in PROMPTS]
+    decoded = [[step[:2] for step in reply["meta_info"]["output_token_logprobs"]] for reply in replies]
+    return {"decoded": decoded, "census": link._census()}
+
+
+def usage(link: Any, device: str) -> list[dict[str, int]]:
+    """Each rank's, and last this process's, which stands for the trainer."""
+    import psutil
+
+    process = psutil.Process()
+    device_bytes = torch.cuda.memory_allocated() if device == "cuda" else 0
+    own = {"device_bytes": device_bytes, "rss_bytes": process.memory_info().rss, "open_files": process.num_fds()}
+    return [*link._usage(), own]
+
+
+def work(engine: Any, folders: list[str], syncs: int, device: str) -> dict[str, Any]:
+    versions = [{name: tensor.to(device) for name, tensor in Checkpoint(folder).items()} for folder in folders]
+    with qrefit.connect(engine) as link:
+        result: dict[str, Any] = {"states": [observe(engine, link)], "seconds": []}
+        for weights in versions:
+            result["seconds"].append(link.sync(weights).seconds)
+            result["states"].append(observe(engine, link))
+        if syncs:
+            result["usage"] = [usage(link, device)]
+            # Counted down, so that the last is of the last version.
+            result["seconds"] += [link.sync(versions[-1 - left % 2]).seconds for left in reversed(range(syncs))]
+            result["usage"].append(usage(link, device))
+            result["states"].append(observe(engine, link))
+    return result
+
+
+def main(order: Path) -> None:
+    import sglang
+
+    arguments, folders, syncs = pickle.loads(order.read_bytes())  # Written by the parent, in its private folder.
+    engine = sglang.Engine(**arguments)
+    try:
+        result = work(engine, folders, syncs, "cpu" if arguments.get("device") == "cpu" else "cuda")
+        order.with_suffix(".part").write_text(json.dumps(result))
+        os.replace(order.with_suffix(".part"), order.with_suffix(".json"))
+    finally:
+        engine.shutdown()
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]))
