@@ -83,7 +83,7 @@ class Channel:
         """For each engine, what travels with the bucket's message."""
         filled = bucket.buffer[: bucket.nbytes]
         remote = any(not (replica.is_local or replica.attached) for replica in replicas)
-        raw = memoryview(filled.cpu().numpy()) if remote else b""
+        raw = filled.cpu().numpy().data if remote else b""
         return [filled if replica.is_local else b"" if replica.attached else raw for replica in replicas]
 
     def close(self, replicas: Sequence[Replica]) -> None:

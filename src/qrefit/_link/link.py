@@ -44,6 +44,8 @@ class Link:
     def _run(self, weights: Any, version: int | None, verify: bool) -> Attempt:
         if not self._finalizer.alive:
             raise SyncError("This link is closed. Connect again.")
+        for replica in self._replicas:
+            replica.check_thread()
         if not self._busy.acquire(blocking=False):
             raise SyncError("This link is busy with another sync. Wait for it to return.")
         try:

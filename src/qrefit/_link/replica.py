@@ -46,6 +46,7 @@ class Replica:
         self.is_near = not self.is_local and all(rank["host"] == host_id() for rank in self.hello["ranks"])
         self.device_type: str = self.hello["ranks"][0]["device"]
         self.attached = False
+        self.check_thread = getattr(endpoint, "check_thread", lambda: None)
         self._worker = None if self.is_local else ThreadPoolExecutor(1, "qrefit-link")
         self.reset()
 

@@ -21,7 +21,7 @@ _SCALARS = (str, int, float, type(None))
 
 
 @functools.cache
-def is_helper(kind: type) -> bool:
+def is_helper(kind: Any) -> bool:
     """Whether objects of this class may hold tensors for a module, as a quantization method does."""
     if issubclass(kind, (nn.Module, torch.Tensor, enum.Enum, type, tuple, list, dict, set)):
         return False
@@ -29,7 +29,7 @@ def is_helper(kind: type) -> bool:
 
 
 @functools.cache
-def slots(kind: type) -> tuple[str, ...]:
+def slots(kind: Any) -> tuple[str, ...]:
     members = (item for base in kind.__mro__ for item in vars(base).items())
     return tuple(name for name, member in members if isinstance(member, types.MemberDescriptorType))
 

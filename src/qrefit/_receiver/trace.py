@@ -73,7 +73,7 @@ class Trace(Watch):
         into = args[0] if args else None
         if into is operands[0] and (storage := self._storages.get(address(into))) is not None:
             shape = tuple(into.shape)
-            target = Side(into.dtype, into.storage_offset() * into.element_size(), into.stride())
+            target = Side(into.dtype, int(into.storage_offset()) * into.element_size(), into.stride())
             if func in (_aten.zero_.default, _aten.fill_.Scalar):
                 self._copies.append(Copy(None, storage, shape, target._replace(offset=0), target, *args[1:]))
                 return

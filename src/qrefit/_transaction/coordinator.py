@@ -6,6 +6,7 @@ One coordinator serves all the ranks of an engine, so only one clock times the l
 import logging
 import threading
 import time
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
@@ -60,6 +61,7 @@ class Coordinator:
         self._last_version = 0
         self.blocked = blocked
         self.asleep = False
+        self.max_payload = 0  # Known from the first handshake on.
         host.publish(self.version, blocked)
 
     def handle(self, message: Message, payload: Any = b"") -> Message:
@@ -119,7 +121,7 @@ class Coordinator:
         description, ranks = self._host.describe(), self._ranks({"op": "hello"})
         if len({rank["digest"] for rank in ranks}) != 1:
             raise SyncError("The engine's ranks have different manifests. Install the same packages on every host.")
-        self._digest = ranks[0]["digest"]
+        self._digest, self.max_payload = ranks[0]["digest"], ranks[0]["max_payload"]
         return description | {"ranks": ranks, "manifest": self._ranks({"op": "manifest"})[0]["manifest"]}
 
     def _start(self, begin: Message) -> None:
@@ -207,15 +209,25 @@ class Coordinator:
         self._host.ranks({"op": "end"})
         return outcome
 
-    def sleep(self, *, wipes: bool) -> None:
-        """Call before the engine releases its weights' memory."""
+    def sleep(self, release: Callable[[], None], wipes: bool) -> None:
+        """Has the engine `release` its weights' memory. If that raises, the engine is taken to be awake."""
         with self._lock:
             if self._open:
                 self._fail(self._open, "The engine was put to sleep during this attempt.")
             self.asleep = True
+            try:
+                if wipes:
+                    self._ranks({"op": "sleep"})
+                release()
+            except BaseException:
+                self.wake()
+                raise
             if wipes:
                 self.version, self.blocked = None, "Its weights were released."
                 self._host.publish(self.version, self.blocked)
 
     def wake(self) -> None:
-        self.asleep = False
+        """Call once the memory is back."""
+        with self._lock:
+            self._ranks({"op": "wake"})
+            self.asleep = False

@@ -20,7 +20,7 @@ class LocalEngine:
     def __init__(self, receiver: Receiver, flush: Callable[[], None] = lambda: None, *, loaded: bool = True) -> None:
         self.receiver = receiver
         self.description: Message = {}
-        self._rank = Rank(receiver, lambda _: flush())
+        self._rank = Rank(receiver, flush)
         self._changed = threading.Condition()
         self._running: set[int] = set()
         self._closed_for: str | None = None  # How requests in flight are treated, while new ones wait.

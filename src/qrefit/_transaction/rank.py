@@ -22,9 +22,9 @@ _MAX_OPENED = 2
 
 
 class Rank:
-    """`flush(in_flight)` drops the caches that depend on weights, and raises if it cannot."""
+    """`flush` drops the caches that depend on weights, and raises if it cannot."""
 
-    def __init__(self, receiver: Receiver, flush: Callable[[str], None]) -> None:
+    def __init__(self, receiver: Receiver, flush: Callable[[], None]) -> None:
         self.receiver = receiver
         self._flush = flush
         self._opened: dict[str, Opened] = {}
@@ -44,7 +44,10 @@ class Rank:
         return reply | {"seconds": time.perf_counter() - started}
 
     def _on_hello(self, message: Message) -> Message:
-        return {"digest": self.receiver.manifest.digest, "device": self.receiver.device.type, "host": host_id()}
+        manifest = self.receiver.manifest
+        # The most that one bucket can need: all of the model, with each member aligned as a run of its own.
+        limit = sum(entry.nbytes(1) * entry.count for entry in manifest.entries)
+        return {"digest": manifest.digest, "max_payload": limit, "device": self.receiver.device.type, "host": host_id()}
 
     def _on_manifest(self, message: Message) -> Message:
         return {"manifest": self.receiver.manifest.to_dict()}
@@ -85,7 +88,7 @@ class Rank:
     def _on_vote(self, message: Message) -> Message:
         differing = self.receiver.vote()
         if not message["verify"]:
-            self._flush(message["in_flight"])
+            self._flush()
         return {"differing": differing}
 
     def _on_roll_back(self, message: Message) -> Message:
@@ -93,6 +96,14 @@ class Rank:
 
     def _on_end(self, message: Message) -> Message:
         self.receiver.end()
+        return {}
+
+    def _on_sleep(self, message: Message) -> Message:
+        self.receiver.sleep()
+        return {}
+
+    def _on_wake(self, message: Message) -> Message:
+        self.receiver.wake()
         return {}
 
     def _on_census(self, message: Message) -> Message:

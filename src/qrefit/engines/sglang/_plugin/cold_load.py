@@ -1,0 +1,68 @@
+"""SGLang's own cold load, with the blank state recorded first, and a full-precision checkpoint quantized on its way in."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from qrefit._dialects import SGLangDialect, members
+from qrefit._errors import RecipeError
+from qrefit._manifest import Manifest
+from qrefit._receiver import Blank, probe_parts
+from qrefit._sender import quantized_runs
+from qrefit._weights import Checkpoint
+from qrefit.engines.sglang._plugin import internals
+from qrefit.engines.sglang._settings import Settings
+
+Named = Iterable[tuple[str, torch.Tensor]]
+
+_LOAD_FORMATS = ("auto", "safetensors", "fastsafetensors", "pt", "dummy")
+
+
+class ColdLoad:
+    """One rank's start-up."""
+
+    def __init__(self, settings: Settings, model_config: Any) -> None:
+        self._settings = settings
+        self.manifest = Manifest.resolve(model_config.model_path, settings.recipe)
+        if self.manifest.digest != settings.digest:
+            raise RecipeError(
+                f"The engine finds other tensors in {model_config.model_path} than launch_args did. "
+                "Give both the same model, and the same versions of qrefit and transformers."
+            )
+        self.dialect = SGLangDialect(mxfp8_as_fp8=settings.mxfp8_as_fp8)
+        self.blank: Blank | None = None
+
+    def loader(self, load_config: Any) -> Any:
+        """SGLang's default loader, also for dummy weights: its own dummy loader fills tensors that no sync sends."""
+        load_format = getattr(load_config.load_format, "value", load_config.load_format)
+        if load_format not in _LOAD_FORMATS:
+            raise RecipeError(f"qrefit cannot refit after load_format={load_format!r}. Use 'auto' or 'dummy'.")
+        dummy, entries = load_format == "dummy", self.manifest.entries
+        if dummy:
+            load_config = replace(load_config, load_format="auto")
+        loader = internals.default_loader()(load_config)
+        stock_weights = loader._get_all_weights
+
+        def weights(model_config: Any, model: torch.nn.Module) -> Named:
+            self.blank = Blank(model)
+            # Frozen tensors never come with a sync, so a model that has any is read from disk even as a dummy.
+            if dummy and not any(entry.frozen for entry in entries):
+                return self._dummy(next(model.parameters()).device)
+            if self._settings.prequantized or not any(entry.format for entry in entries):
+                return stock_weights(model_config, model)
+            return self._quantized(Checkpoint(internals.checkpoint_folder(loader, model_config)))
+
+        loader._get_all_weights = weights
+        return loader
+
+    def _quantized(self, checkpoint: Checkpoint) -> Iterator[tuple[str, torch.Tensor]]:
+        for entry, first, parts in quantized_runs(self.manifest, checkpoint):
+            # Copies, since some loaders keep a tensor until its partner comes, or hand it to a thread.
+            yield from members(self.dialect.spell(entry, {name: part.clone() for name, part in parts.items()}), first)
+
+    def _dummy(self, device: torch.device) -> Iterator[tuple[str, torch.Tensor]]:
+        for index, entry in enumerate(self.manifest.entries):
+            stacks = self.dialect.spell(entry, probe_parts(replace(entry, count=1), device, index))
+            yield from members({name: one.expand(entry.count, *one.shape[1:]) for name, one in stacks.items()})

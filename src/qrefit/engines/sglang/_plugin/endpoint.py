@@ -1,0 +1,35 @@
+"""An `sglang.Engine` in the trainer's process."""
+
+import asyncio
+from typing import Any
+
+from qrefit._errors import SyncError
+from qrefit._transport.wire import Message, Payload
+from qrefit.engines.sglang._plugin.front import front_of
+
+
+class EngineEndpoint:
+    name = "the SGLang engine"
+
+    def __init__(self, engine: Any) -> None:
+        self._engine = engine
+        front = front_of(engine.tokenizer_manager)
+        if front is None:
+            raise SyncError(
+                "This SGLang engine was not launched for qrefit, or its plugin did not load. Start it with "
+                "sglang.Engine(**launch_args(...)), with qrefit installed and not left out of SGLANG_PLUGINS."
+            )
+        self._front = front
+
+    def check_thread(self) -> None:
+        """A link's calls block, so they must not be made on the loop that has to answer them."""
+        self._front.loop = self._engine.tokenizer_manager.event_loop or self._engine.loop
+        if asyncio._get_running_loop() is self._front.loop:
+            raise SyncError("This call would block the engine's own event loop. Use `await asyncio.to_thread(...)`.")
+
+    def call(self, message: Message, payload: Payload = b"") -> Message:
+        self.check_thread()
+        return self._front.coordinator.handle(message, payload)
+
+    def close(self) -> None:
+        """The engine outlives its links."""

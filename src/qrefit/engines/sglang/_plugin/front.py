@@ -1,0 +1,172 @@
+"""The coordinator's host, in the tokenizer's process: it holds requests back, and relays steps to the ranks.
+
+The coordinator runs in threads. All else here runs on SGLang's event loop.
+"""
+
+import asyncio
+import concurrent.futures
+import json
+from collections.abc import Awaitable, Callable, Coroutine
+from typing import Any, TypeVar
+
+from qrefit._errors import EngineBlocked, SyncError
+from qrefit._transaction import Coordinator
+from qrefit._transport.wire import Message
+from qrefit.engines.sglang._plugin import internals
+from qrefit.engines.sglang._settings import Settings
+
+T = TypeVar("T")
+Proceed = Callable[[], Awaitable[Any]]
+
+_POLL_SECONDS = 0.02
+
+
+class _Refusal(EngineBlocked, ValueError):
+    """SGLang's routes turn a ValueError into an error reply."""
+
+
+def front_of(tokenizer: Any) -> "Front | None":
+    return getattr(tokenizer, "_qrefit_front", None)
+
+
+def _concerns_weights(request: Any) -> bool:
+    return not request.tags or "weights" in request.tags
+
+
+class Front:
+    """Its pause is its own: it neither lifts a user's `pause_generation`, nor can be lifted by one."""
+
+    def __init__(self, tokenizer: Any, server_args: Any, settings: Settings) -> None:
+        self._tokenizer, self._settings = tokenizer, settings
+        self._sleep_wipes = not server_args.enable_weights_cpu_backup
+        self.loop: asyncio.AbstractEventLoop | None = None
+        self._writer: asyncio.Future[None] | None = None
+        self._running = asyncio.Event()
+        self._running.set()
+        self._user_suspends = False
+        self._blocked: str | None = None
+        self._version: int | None = None
+        dummy = server_args.load_format == "dummy"
+        self.coordinator = Coordinator(self, blocked="It started on dummy weights." if dummy else None)
+        tokenizer._qrefit_front = self
+
+    # The coordinator's `Host`.
+
+    def _run(self, coroutine: Coroutine[Any, Any, T]) -> T:
+        assert self.loop is not None
+        future = asyncio.run_coroutine_threadsafe(coroutine, self.loop)
+        while not future.done():
+            if self.loop.is_running():
+                concurrent.futures.wait([future], _POLL_SECONDS)
+            else:  # The loop of an `sglang.Engine` runs only during a call.
+                self.loop.run_until_complete(asyncio.wait([asyncio.wrap_future(future, loop=self.loop)]))
+        return future.result()
+
+    async def _ask(self, message: Message, payload: Any = b"") -> list[Message]:
+        parts = [json.dumps(message).encode(), bytes(payload)]
+        replies: list[Message] = json.loads(await internals.ask_ranks(self._tokenizer, parts))
+        return replies
+
+    async def _require(self, message: Message) -> None:
+        for reply in await self._ask(message):
+            if "error" in reply:
+                raise SyncError(reply["error"])
+
+    def ranks(self, message: Message, payload: Any = b"") -> list[Message]:
+        return self._run(self._ask(message, payload))
+
+    def pause(self, in_flight: str) -> None:
+        self._run(self._pause(in_flight))
+
+    def resume(self) -> None:
+        self._run(self._resume())
+
+    def publish(self, version: int | None, blocked: str | None) -> None:
+        self._version, self._blocked = version, blocked
+        if version is not None:
+            internals.set_version(self._tokenizer, str(version))
+
+    def describe(self) -> Message:
+        if dead := internals.dead_hooks():
+            raise SyncError(f"qrefit's hook on {dead[0]} is not live.")
+        return {"engine": f"sglang {internals.version()}", "weight_only": list(self._settings.weight_only)}
+
+    async def _suspend(self) -> None:
+        self._running.clear()
+        await self._require({"op": "suspend"})
+
+    async def _pause(self, in_flight: str) -> None:
+        if in_flight != "continue":
+            # From here on new requests queue behind the lock, as they do for a stock update.
+            self._writer = writer = asyncio.ensure_future(self._tokenizer.model_update_lock.acquire_writer())
+            await asyncio.wait([writer], timeout=0)
+            if in_flight == "abort" and not writer.done() and self._user_suspends:
+                await self._require({"op": "suspend"})  # A request that is paused in place cannot end.
+            while not writer.done():
+                if in_flight == "abort":
+                    self._tokenizer.abort_request(abort_all=True)
+                elif self._user_suspends:
+                    raise SyncError(
+                        "Requests are held by pause_generation, so they cannot drain. "
+                        "Continue them first, or connect with in_flight='continue' or 'abort'."
+                    )
+                await asyncio.wait([writer], timeout=_POLL_SECONDS)
+        await self._suspend()
+
+    async def _resume(self) -> None:
+        lock, writer, self._writer = self._tokenizer.model_update_lock, self._writer, None
+        try:
+            if self._blocked and writer is None:
+                # Suspended requests must not go on under a mixture. Those at the gate fail as they pass it.
+                self._running.set()
+                while await lock.is_locked():
+                    self._tokenizer.abort_request(abort_all=True)
+                    await asyncio.sleep(_POLL_SECONDS)
+            await self._ask({"op": "proceed", "version": self._version, "run": not self._user_suspends})
+        finally:
+            self._running.set()
+            if writer is not None and writer.cancel():
+                await asyncio.wait([writer])
+                await internals.wake_readers(self._tokenizer)
+            elif writer is not None:
+                await lock.release_writer()
+
+    # What the hooks call.
+
+    async def admit(self, proceed: Proceed, request: Any) -> Any:
+        while not self._running.is_set():
+            await self._running.wait()
+        reason = self._blocked or ("Its weights are released." if self.coordinator.asleep else None)
+        # Launchers wait for a health check before the first sync, and its output reaches nobody.
+        if reason and (self.coordinator.asleep or not internals.is_health_check(request)):
+            internals.forget_request(self._tokenizer, request)
+            raise _Refusal(f"The engine refuses to generate until a sync succeeds. {reason}")
+        return await proceed()
+
+    async def user_pause(self, proceed: Proceed, request: Any) -> Any:
+        while not self._running.is_set():
+            await self._running.wait()
+        self._user_suspends = getattr(request, "mode", "abort") != "abort" or (
+            hasattr(request, "mode") and self._user_suspends
+        )
+        return await proceed()
+
+    async def sleep(self, proceed: Proceed, request: Any) -> Any:
+        if not _concerns_weights(request) or self.coordinator.asleep:
+            return await proceed()
+        self.loop = loop = asyncio.get_running_loop()
+
+        def release() -> None:
+            self._run(_awaited(proceed))
+
+        return await loop.run_in_executor(None, self.coordinator.sleep, release, self._sleep_wipes)
+
+    async def wake(self, proceed: Proceed, request: Any) -> Any:
+        await proceed()
+        if _concerns_weights(request) and self.coordinator.asleep:
+            self.loop = loop = asyncio.get_running_loop()
+            await loop.run_in_executor(None, self.coordinator.wake)
+
+
+async def _awaited(proceed: Proceed) -> Any:
+    return await proceed()

@@ -1,0 +1,111 @@
+"""The hooks. Each calls what it wraps, unchanged, unless qrefit launched the engine."""
+
+import json
+from collections.abc import Callable
+from contextvars import ContextVar
+from typing import Any
+
+import torch.distributed
+
+from qrefit._errors import QrefitError
+from qrefit.engines.sglang._plugin import internals, load_weights
+from qrefit.engines.sglang._plugin.cold_load import ColdLoad
+from qrefit.engines.sglang._plugin.front import Front, front_of
+from qrefit.engines.sglang._plugin.route import add_route
+from qrefit.engines.sglang._plugin.worker import Worker, worker_of
+from qrefit.engines.sglang._settings import LOADER, Settings
+
+Original = Callable[..., Any]
+
+_cold_load: ContextVar[ColdLoad | None] = ContextVar("cold_load", default=None)
+_STOCK_UPDATE = "qrefit owns this engine's weights, and a stock update would corrupt them. Use qrefit.connect."
+
+
+def _settings(server_args: Any) -> Settings | None:
+    settings = Settings.from_server_args(server_args)
+    if settings is not None and (dead := internals.dead_hooks()):
+        raise QrefitError(f"qrefit cannot hook {dead[0]} in SGLang {internals.version()}. Use SGLang 1.0.1 or 0.5.12.")
+    return settings
+
+
+def load_model(original: Original, runner: Any) -> None:
+    settings = None if runner.is_draft_worker else _settings(runner.server_args)
+    if settings is None:
+        return original(runner)
+    load = ColdLoad(settings, runner.model_config)
+    token = _cold_load.set(load)
+    try:
+        original(runner)
+    finally:
+        _cold_load.reset(token)
+    return Worker.attach(runner, load)
+
+
+def choose_loader(original: Original, load_config: Any, model_config: Any = None) -> Any:
+    load = _cold_load.get()
+    return original(load_config, model_config) if load is None else load.loader(load_config)
+
+
+def rank_message(original: Original, manager: Any, request: Any) -> Any:
+    runner = manager.tp_worker.model_runner
+    if request.load_format != LOADER or LOADER not in (runner.server_args.custom_weight_loader or ()):
+        return original(manager, request)
+    try:
+        worker_of(runner.model).scheduler = internals.scheduler_of(manager)
+        reply = load_weights(runner.model, request.serialized_named_tensors)
+    except Exception as error:  # Anything that left this function would end the server.
+        reply = {"error": f"The engine's rank failed: {type(error).__name__}: {error}"}
+    # Only rank 0 is heard, so it must speak for all.
+    replies = [reply] * torch.distributed.get_world_size(manager.tp_cpu_group)
+    if len(replies) > 1:
+        torch.distributed.all_gather_object(replies, reply, group=manager.tp_cpu_group)
+    return internals.rank_reply(json.dumps(replies))
+
+
+def start_front(original: Original, tokenizer: Any, server_args: Any, *args: Any, **kwargs: Any) -> None:
+    settings = _settings(server_args)
+    original(tokenizer, server_args, *args, **kwargs)
+    if settings is not None:
+        front = Front(tokenizer, server_args, settings)
+        if server := internals.http_server():
+            add_route(server, front, server_args)
+            if front.coordinator.blocked:
+                internals.skip_warmup(server, tokenizer)
+
+
+def _in_front(action: Callable[..., Any]) -> Original:
+    """A hook on a coroutine of the tokenizer manager. `action` gets the front, the wrapped call, and its request."""
+
+    async def hook(original: Original, tokenizer: Any, obj: Any, *args: Any, **kwargs: Any) -> Any:
+        def proceed() -> Any:
+            return original(tokenizer, obj, *args, **kwargs)
+
+        front = front_of(tokenizer)
+        return await (proceed() if front is None else action(front, proceed, obj))
+
+    return hook
+
+
+def _refuse(*rest: object) -> Original:
+    async def refuse(front: Front, proceed: Original, request: Any) -> tuple[object, ...]:
+        return False, _STOCK_UPDATE, *rest
+
+    return _in_front(refuse)
+
+
+def register_hooks() -> None:
+    hooks = {
+        "load_model": load_model,
+        "choose_loader": choose_loader,
+        "rank_message": rank_message,
+        "start_front": start_front,
+        "admit": _in_front(Front.admit),
+        "user_pause": _in_front(Front.user_pause),
+        "sleep": _in_front(Front.sleep),
+        "wake": _in_front(Front.wake),
+        "stock_update": _refuse(),
+        "stock_reload": _refuse(0),
+    }
+    for name, targets in internals.targets().items():
+        for target in targets:
+            internals.add_hook(target, hooks[name])
