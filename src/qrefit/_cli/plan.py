@@ -1,14 +1,18 @@
 """`qrefit plan`: what a recipe does to a model, from its configuration alone."""
 
 import dataclasses
+import re
 
 from rich import box
 from rich.filesize import decimal
+from rich.padding import Padding
 from rich.table import Table
 from rich.text import Text
 
 from qrefit._cli.options import Frozen, Ignore, Json, Linear, Model, Moe, RecipeFile, ScaleRule, build_recipe
 from qrefit._cli.reporting import out, print_json, printable
+
+_IN_BLOCKS = re.compile(r"(.*?\.(?:\d+|\{[\d, -]+\}))\.(.+)")
 
 
 def plan(
@@ -40,9 +44,18 @@ def plan(
     table.add_column("Reason", overflow="fold", max_width=40)
     table.add_column("Before", justify="right", no_wrap=True)
     table.add_column("After", justify="right", no_wrap=True)
+    heading = ""
     for row in rows:
+        # Names are long and terminals narrow, so rows that share their blocks go under one heading.
+        label = re.sub(r",(?=\S)", ", ", printable(row.layers))
+        if split := _IN_BLOCKS.fullmatch(label):
+            if split[1] != heading:
+                table.add_row(Text(split[1]))
+            heading, label = split[1], split[2]
+        else:
+            heading = ""
         table.add_row(
-            Text(printable(row.layers).replace(",", ", ").replace(",  ", ", ")),
+            Padding.indent(Text(label), 2 if heading else 0),
             Text(row.format, style="green") if row.format else Text("-", style="dim"),
             Text(printable(row.reason) + (", frozen" if row.frozen else "")),
             decimal(row.bytes_before),

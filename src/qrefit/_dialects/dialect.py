@@ -88,14 +88,14 @@ def _formats(manifest: Manifest) -> tuple[str | None, str | None]:
 
 
 def unquantized_modules(manifest: Manifest, extras: Iterable[tuple[str, Sequence[int]]] = ()) -> list[str]:
-    """The full names of the modules that an engine might quantize and must not. A layer's experts are one module."""
+    """The full names of the modules that a reader might quantize and must not. A layer's experts are one module."""
     tensors = [(entry.name, entry.shape) for entry in manifest.entries if entry.format is None]
     modules = {}
     for name, shape in (*tensors, *manifest.tied.items(), *extras):
         name = naming.split_member(name)[0]
         if len(shape) == 3 and (stacked := naming.stacked_members(name)):
             modules[stacked[0].partition(f".{EXPERT}.")[0]] = True
-        elif len(shape) == 2 and name.endswith(".weight") and naming.judge(name, shape)[1] != naming.EMBEDDING:
+        elif len(shape) > 1 and name.endswith(".weight"):
             modules[naming.module_of(name).partition(f".{EXPERT}.")[0]] = True
     return list(modules | {"lm_head": True})
 

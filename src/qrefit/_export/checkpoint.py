@@ -15,6 +15,7 @@ from qrefit._export.destination import checked_destination, ownership, whole_or_
 from qrefit._export.shards import Shards, Stored
 from qrefit._export.tensors import Pair, checkpoint_tensors, resolve_source
 from qrefit._manifest import EXPERT, Manifest
+from qrefit._manifest.inventory import refuse_quantized
 from qrefit._manifest.locate import checkpoint_shapes
 from qrefit._recipe import Recipe
 from qrefit._weights import Checkpoint, model_of
@@ -60,6 +61,7 @@ def write_checkpoint(
     destination = checked_destination(folder, origin)
 
     found = checkpoint_shapes(weights.folder) if module is None else {}
+    refuse_quantized(found)
     extras = [Stored(name, dtype, tuple(shape)) for name, (shape, dtype) in found.items() if manifest.is_extra(name)]
     stacks = [name for name in found if name in manifest.sources and len(found[name][0]) == 3]
     shards = Shards([*_layout(manifest, dialect, [*stacks, *manifest.stacked]), *extras])
@@ -87,7 +89,7 @@ def _layout(manifest: Manifest, dialect: Dialect, stacks: Iterable[str]) -> Iter
         source = manifest.sources[name]
         indices = [piece.entry for piece in source.pieces]
         entries = [manifest.entries[index] for index in indices]
-        if entries and entries[0].role == "expert" and entries[0].format is None and indices[0] not in restacked:
+        if entries and source.shape != entries[0].shape and entries[0].format is None and indices[0] not in restacked:
             pieces = [entry.member_name(expert) for expert in range(source.shape[0]) for entry in entries]
             restacked |= dict.fromkeys(indices)
             restacked[indices[0]] = Stored(name, entries[0].dtype, tuple(source.shape), pieces)

@@ -14,7 +14,7 @@ from qrefit._formats import FORMATS
 from qrefit._manifest import Entry, naming
 from qrefit._manifest.choice import Chooser
 from qrefit._manifest.entry import DEFAULT_INPUT_SCALE
-from qrefit._manifest.inventory import MASTER_DTYPES, expert_sizes, is_quantized, split_stack
+from qrefit._manifest.inventory import MASTER_DTYPES, expert_sizes, refuse_quantized, split_stack
 from qrefit._weights import unwrap_name
 
 Pair = tuple[str, torch.Tensor]
@@ -45,7 +45,7 @@ def export_stream(pairs: Iterable[Pair], chooser: Chooser, dialect: Dialect) -> 
                 yield from _spelled([*waiting.pop((entry.group, index)), _Run(entry, index, matrix)], dialect)
     for group in waiting.values():
         yield from _spelled(group, dialect)
-    chooser.finish(["lm_head.weight"])
+    chooser.finish()
 
 
 def _arrivals(pairs: Iterable[Pair], chooser: Chooser) -> Iterator[list[_Run]]:
@@ -54,8 +54,7 @@ def _arrivals(pairs: Iterable[Pair], chooser: Chooser) -> Iterator[list[_Run]]:
     sizes: dict[str, tuple[int, int]] = {}
     for given_name, tensor in pairs:
         name, tensor = unwrap_name(given_name), tensor.detach()
-        if is_quantized(name, tensor.dtype):
-            raise QrefitError(f"{name} is {tensor.dtype}, so it is already quantized. Pass the BF16 weights.")
+        refuse_quantized({name: (tensor.shape, tensor.dtype)})
         dtype = _compute_dtype(name, tensor)
         stacked = naming.stacked_members(name) if tensor.ndim == 3 and len(tensor) else ()
         if stacked and naming.judge(stacked[0], tensor.shape[1:])[0] == "expert":

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from qrefit._dialects import Dialect, get_dialect, members
-from qrefit._errors import QrefitError
+from qrefit._errors import RecipeError
 from qrefit._export.stream import export_stream
 from qrefit._manifest import Manifest
 from qrefit._manifest.choice import Chooser
@@ -27,7 +27,7 @@ def export(
 ) -> Iterator[tuple[str, torch.Tensor]]:
     """Lazily yields the `(name, tensor)` pairs of a quantized checkpoint, routed experts one by one.
 
-    Each tensor owns its memory, and lies on its source's device.
+    Each tensor owns its memory. With a model or `config` it is on the CPU, and otherwise on its source's device.
 
     Args:
         weights: A module, a mapping, an iterable of `(name, tensor)` in any order, a folder or a hub id.
@@ -63,7 +63,7 @@ def resolve_source(model: Any, recipe: Recipe) -> Manifest:
     for section in (config, config.get("text_config") or {}):
         if quantization := section.get("quantization_config") or section.get("compression_config"):
             method = quantization.get("quant_method") if isinstance(quantization, Mapping) else None
-            raise QrefitError(
+            raise RecipeError(
                 f"The model is already quantized ({method or 'by an unnamed method'}), and a second rounding would "
                 "add to its error. Start from the BF16 checkpoint."
             )

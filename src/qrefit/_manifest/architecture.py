@@ -3,7 +3,7 @@
 Everything that depends on transformers' internals is here. The model is built on the meta device, so it holds nothing.
 """
 
-import copy
+import json
 import re
 from collections.abc import Mapping
 from dataclasses import replace
@@ -37,12 +37,12 @@ def meta_model(config: Mapping[str, Any], model_class: Any = None) -> Any:
     """The model that a `config.json` describes, without weights. No code from the checkpoint runs."""
     import transformers
 
-    kind = config.get("model_type")
-    if model_class is None and (not isinstance(kind, str) or kind not in transformers.CONFIG_MAPPING):
+    kind = str(config.get("model_type"))
+    if model_class is None and kind not in transformers.CONFIG_MAPPING:
         raise UnknownArchitecture(f"transformers {transformers.__version__} does not know the model type {kind!r}.")
     try:
         config_class = model_class.config_class if model_class else transformers.CONFIG_MAPPING[kind]
-        parsed = config_class.from_dict(_plain(config))
+        parsed = config_class.from_dict(json.loads(json.dumps(_plain(config)), object_hook=_special_float))
         with torch.device("meta"):
             return (model_class or _model_class(parsed))._from_config(
                 parsed, dtype=compute_dtype(config), attn_implementation="eager"
@@ -64,8 +64,13 @@ def _plain(config: Mapping[str, Any]) -> dict[str, Any]:
             raise RecipeError(f"The configuration has {value:,} experts, and the limit is {MAX_EXPERTS:,}. Check it.")
         if key != "quantization_config" and not key.startswith("_") and not key.endswith("_implementation"):
             nested = key.endswith("_config") and isinstance(value, Mapping)
-            plain[key] = _plain(value) if nested else copy.deepcopy(value)
+            plain[key] = _plain(value) if nested else value
     return plain
+
+
+def _special_float(value: dict[str, Any]) -> Any:
+    """JSON has no infinity, so transformers writes `{"__float__": "Infinity"}`."""
+    return float(value["__float__"]) if list(value) == ["__float__"] else value
 
 
 def _model_class(config: Any) -> Any:

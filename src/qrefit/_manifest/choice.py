@@ -120,19 +120,25 @@ class Chooser:
                 "`linear` and `moe`, and `ignore_patterns` with `ignore`."
             )
 
-    def finish(self, other_names: Iterable[str] = ()) -> None:
-        """Reports what can only be known once every entry was seen. Patterns may also match `other_names`."""
+    def finish(self, tied: Sequence[str] = (), extras: Sequence[str] = ()) -> None:
+        """Reports what can be known only once every entry was seen. Patterns may also name tied copies and extras."""
         self.check_qat()
         for selection in (self._ignore, self._frozen, *([self._qat._ignore] if self._qat else [])):
-            for name in other_names:
+            for name in (*tied, "lm_head.weight"):
                 selection.patterns.find(name)
-            if unused := selection.patterns.unused:
+            if unused := [pattern for pattern in selection.patterns.unused if not _names_extra(pattern, extras)]:
                 shown = ", ".join(map(repr, unused[:8])) + (f" and {len(unused) - 8} more" if unused[8:] else "")
                 warnings.warn(
                     f"`{selection.setting}` has a pattern that matches nothing in this model: {shown}. "
                     "Patterns are matched against checkpoint names, which `qrefit plan` shows.",
                     stacklevel=4,
                 )
+
+
+def _names_extra(pattern: str, extras: Sequence[str]) -> bool:
+    """A draft head has no entries to match, so the pattern's own text has to look like its name."""
+    text = pattern.removeprefix("re:").replace("\\", "").strip("^$.*") + "."
+    return any(re.search(extra, name) for extra in extras for name in (text, f"model.{text}"))
 
 
 def _misfit(name: str, entry: Entry, mates: Sequence[Entry]) -> str | None:
@@ -151,7 +157,9 @@ def _misfit(name: str, entry: Entry, mates: Sequence[Entry]) -> str | None:
     return None
 
 
-def apply_recipe(entries: Sequence[Entry], recipe: Recipe, other_names: Sequence[str]) -> tuple[Entry, ...]:
+def apply_recipe(
+    entries: Sequence[Entry], recipe: Recipe, tied: Iterable[str], extras: Sequence[str]
+) -> tuple[Entry, ...]:
     """All of a model's entries under a recipe."""
     units: dict[str, list[Entry]] = {}
     for entry in entries:
@@ -166,5 +174,5 @@ def apply_recipe(entries: Sequence[Entry], recipe: Recipe, other_names: Sequence
                 f"{entry.name} is frozen and quantized, but its bias is not frozen, and an engine rebuilds the two "
                 f"together. List {module.replace(EXPERT, '*')} in `frozen`, without `.weight`."
             )
-    chooser.finish(other_names)
+    chooser.finish(list(tied), extras)
     return tuple(chosen.values())

@@ -93,7 +93,7 @@ class Piece(NamedTuple):
 
     entry: int
     first: int = 0
-    count: int = 1
+    count: int = 1  # type: ignore[assignment]  # It hides tuple.count.
     rows: tuple[int, int] | None = None  # The rows of a fused matrix that are this entry's, after any transposition.
     transposed: bool = False
 

@@ -28,10 +28,12 @@ class Inventory:
     renames: dict[str, str] = field(default_factory=dict)  # From a name in memory to one that the entries imply.
 
 
-def is_quantized(name: str, dtype: torch.dtype) -> bool:
-    """Whether a tensor is the weight of a checkpoint that was quantized before, by any tool."""
-    is_weight = name.endswith(("weight", "weight_packed", "_proj", "_proj_blocks"))
-    return is_weight and (dtype.itemsize == 1 or not dtype.is_floating_point)
+def refuse_quantized(shapes: Shapes) -> None:
+    """Raises for a weight that was quantized before, by any tool."""
+    for name, (_, dtype) in shapes.items():
+        is_weight = name.endswith(("weight", "weight_packed", "_proj", "_proj_blocks"))
+        if is_weight and (dtype.itemsize == 1 or not dtype.is_floating_point):
+            raise RecipeError(f"{name} is {dtype}, so it is already quantized. Start from the BF16 weights.")
 
 
 def split_stack(members: Sequence[str], shape: Sequence[int], dtype: torch.dtype) -> list[Entry]:
@@ -81,10 +83,9 @@ def gather(entries: Iterable[tuple[Entry, int]]) -> tuple[Entry, ...]:
 
 def from_shapes(shapes: Shapes) -> Inventory:
     """The inventory of a checkpoint whose architecture transformers cannot describe."""
+    refuse_quantized(shapes)
     sizes: Counter[torch.dtype] = Counter()
-    for name, (shape, dtype) in shapes.items():
-        if is_quantized(name, dtype):
-            raise RecipeError(f"{name} is already quantized. Start from the full-precision checkpoint.")
+    for shape, dtype in shapes.values():
         sizes[dtype] += torch.Size(shape).numel()
     # Among 16-bit weights a float32 tensor was kept so on purpose. Among float32 weights it is a master copy.
     masters = sizes.most_common(1)[0][0] in MASTER_DTYPES

@@ -53,12 +53,12 @@ class Manifest:
                     f"{error} Give a folder with its safetensors files, or update transformers."
                 ) from None
             found = from_shapes(shapes)
-        entries = apply_recipe(found.entries, recipe, _absent_names(found.tied))
+        entries = apply_recipe(found.entries, recipe, found.tied, found.extras)
         return cls(entries, recipe, config, found.tied, found.extras, found.stacked, found.renames)
 
     def with_recipe(self, recipe: Recipe) -> "Manifest":
         """The same model under another recipe."""
-        return replace(self, entries=apply_recipe(self.entries, recipe, _absent_names(self.tied)), recipe=recipe)
+        return replace(self, entries=apply_recipe(self.entries, recipe, self.tied, self.extras), recipe=recipe)
 
     @cached_property
     def digest(self) -> str:
@@ -78,7 +78,7 @@ class Manifest:
         """Every name that a trainer may use: the checkpoint's and the model's, separate and stacked, tied copies."""
         sources = {name: Source(torch.Size(shape), ()) for name, shape in self.tied.items()}
         indices = {entry.name: index for index, entry in enumerate(self.entries)}
-        containers = {}
+        containers: dict[str, None] = {}
         for index, entry in enumerate(self.entries):
             shape = torch.Size(entry.shape)
             for member in range(entry.count):
@@ -141,7 +141,7 @@ class Manifest:
         return {
             "version": _VERSION,
             "recipe": self.recipe._to_dict(),
-            "config": self.config,
+            "config": json.loads(json.dumps(self.config), parse_constant=lambda name: {"__float__": name}),
             "kinds": [[list(shape), *rest] for shape, *rest in kinds],
             "entries": rows,
             "tied": {name: list(shape) for name, shape in self.tied.items()},
@@ -173,11 +173,6 @@ class Manifest:
 
     def __repr__(self) -> str:
         return f"Manifest({len(self.entries)} entries, {self.recipe}, digest {self.digest[:12]})"
-
-
-def _absent_names(tied: Mapping[str, Any]) -> list[str]:
-    """Names that ignore lists rightly hold though they are no entries."""
-    return [*tied, "lm_head.weight"]
 
 
 def _shown(value: object) -> str:

@@ -2,7 +2,6 @@
 
 import itertools
 import math
-import os
 import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -70,7 +69,8 @@ def _label(entries: Sequence[Entry]) -> str:
         return "norms, biases and the like"
     paths = [entry.name.removesuffix(".weight").split(".") for entry in entries]
     if first.reason == naming.TOWER:
-        return ".".join(os.path.commonprefix(paths)) or "towers and projectors"
+        shared = itertools.takewhile(lambda column: len(set(column)) == 1, zip(*paths, strict=False))
+        return ".".join(column[0] for column in shared) or "towers and projectors"
     label = ".".join(_choices(list(dict.fromkeys(column))) for column in zip(*paths, strict=True))
     return label.replace(EXPERT, _choices([str(expert) for expert in range(first.count)]))
 

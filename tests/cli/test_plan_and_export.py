@@ -1,0 +1,68 @@
+import json
+
+import pytest
+from safetensors.torch import load_file
+from typer.testing import CliRunner
+
+from qrefit._cli import app
+from tests.tiny_models import FAMILIES, tiny_config, tiny_model
+
+
+def run(*arguments):
+    return CliRunner().invoke(app, list(map(str, arguments)))
+
+
+def stored_bytes(folder):
+    return sum(tensor.nbytes for tensor in load_file(folder / "model.safetensors").values())
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_the_plan_needs_only_the_configuration_and_names_each_tensor_once(family, tmp_path):
+    tiny_config(family, num_hidden_layers=12).save_pretrained(tmp_path)
+    groups = json.loads(run("plan", tmp_path, "--linear", "fp8", "--moe", "nvfp4", "--json").stdout)["groups"]
+    names = [name for group in groups for name in group["names"]]
+    assert len(groups) <= 12 and len(names) == len(set(names)) > 100
+
+
+def test_the_plan_groups_alike_layers_and_prints_patterns_as_text(tmp_path):
+    tiny_config("qwen3_moe", num_hidden_layers=6).save_pretrained(tmp_path)
+    options = ("plan", tmp_path, "--moe", "mxfp4", "--ignore", r"re:[a-z]+\.layers\.2\.")
+    groups = {group["layers"]: group for group in json.loads(run(*options, "--json").stdout)["groups"]}
+    experts = groups["model.layers.{0-1,3-5}.mlp.experts.{0-3}.{gate_proj,up_proj,down_proj}"]
+    assert (experts["format"], experts["tensors"]) == ("mxfp4", 60)
+    assert (experts["bytes_before"], experts["bytes_after"]) == (60 * 256 * 512, 60 * 256 * (128 + 8))
+    text = run(*options).stdout
+    assert all(part in text for part in ("re:[a-z]+", "mxfp4", "router", "7.9 MB", "2.1 MB"))
+
+
+def test_export_writes_the_bytes_that_the_plan_promised(tmp_path):
+    tiny_model("granitemoe").save_pretrained(tmp_path / "source")
+    options = ("--linear", "MXFP8", "--moe", "nvfp4", "--json")
+    planned = json.loads(run("plan", tmp_path / "source", *options).stdout)
+    written = json.loads(run("export", tmp_path / "source", tmp_path / "saved", *options).stdout)
+    assert planned["bytes_before"] == written["bytes_before"] == stored_bytes(tmp_path / "source")
+    assert planned["bytes_after"] == written["bytes_after"] == stored_bytes(tmp_path / "saved")
+    assert "8 matrices" in run("export", tmp_path / "source", tmp_path / "saved", "--linear", "fp8").stdout
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("plan ./absent", "There is no folder"),
+        ("plan model --linear int4", "no format"),
+        ("plan model --linear fp8 --ignore q_proj", "engines fuse them"),
+        ("plan model --recipe verl.yaml", "cover different layers"),
+        ("export model out", "No format is chosen"),
+        ("export model out --linear fp8 --dialect gguf", "no dialect"),
+        ("export model out --linear fp8", "no .safetensors weights"),
+    ],
+)
+def test_a_mistake_is_one_line(arguments, message, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    tiny_config("llama").save_pretrained("model")
+    verl = {"rollout": {"quantization": "fp8"}, "actor": {"qat": {"enable": True, "mode": "mxfp8"}}}
+    (tmp_path / "verl.yaml").write_text(json.dumps({"actor_rollout_ref": verl}))
+    result = run(*arguments.split())
+    [line] = result.stderr.splitlines()
+    assert result.exit_code == 1 and message in line
+    assert not (tmp_path / "out").exists()

@@ -1,0 +1,156 @@
+import json
+import os
+from pathlib import Path
+
+import pytest
+import torch
+import transformers
+from safetensors.torch import load_file, save_file
+
+import qrefit
+from qrefit import QrefitError, Recipe, RecipeError
+from qrefit._export import shards
+from tests.export.test_export import as_bytes
+from tests.tiny_models import FAMILIES, tiny_model
+
+FP8 = Recipe("fp8", "fp8")
+
+
+def tree(folder):
+    return {str(path.relative_to(folder)): path.is_file() and path.read_bytes() for path in folder.rglob("*")}
+
+
+@pytest.fixture
+def source(tmp_path):
+    tiny_model("qwen3_moe").save_pretrained(tmp_path / "source")
+    for name in ("tokenizer.json", "chat_template.jinja", "optimizer.pt"):
+        (tmp_path / "source" / name).write_text("{}")
+    return tmp_path / "source"
+
+
+@pytest.mark.parametrize("from_folder", [False, True])
+@pytest.mark.parametrize("family", FAMILIES)
+def test_transformers_loads_an_unquantized_save(family, from_folder, tmp_path, monkeypatch):
+    monkeypatch.setattr(shards, "SHARD_BYTES", 1 << 20)
+    model = tiny_model(family)
+    model.save_pretrained(tmp_path / "source")
+    qrefit.save(tmp_path / "source" if from_folder else model, Recipe(), tmp_path / "saved")
+    assert len(list((tmp_path / "saved").glob("model-*.safetensors"))) > 1
+    loaded, report = type(model).from_pretrained(tmp_path / "saved", output_loading_info=True)
+    assert not any(report.values())
+    assert as_bytes(loaded.state_dict().items()) == as_bytes(model.state_dict().items())
+
+
+@pytest.mark.parametrize(
+    ("format", "dialect"), [("fp8", "native"), ("mxfp4", "sglang"), ("nvfp4", "modelopt"), ("nvfp4", None)]
+)
+def test_a_save_holds_what_export_yields_and_the_tokenizer(source, tmp_path, format, dialect):
+    recipe, options = Recipe(format, format), {"dialect": dialect} if dialect else {}
+    model = transformers.AutoModelForCausalLM.from_pretrained(source, dtype=torch.float32)
+    expected = as_bytes(qrefit.export(source, recipe, **options))
+    for given in (source, model):
+        qrefit.save(given, recipe, tmp_path / "saved", **options)
+        assert as_bytes(load_file(tmp_path / "saved/model.safetensors").items()) == expected
+        assert set(os.listdir(tmp_path / "saved")) - {"hf_quant_config.json"} == set(os.listdir(source)) - {
+            "optimizer.pt"
+        }
+        assert json.loads((tmp_path / "saved/config.json").read_text())["dtype"] == "bfloat16"
+
+
+def test_stacks_stay_stacks_where_unquantized_and_a_draft_head_is_carried_over(tmp_path):
+    model = tiny_model("qwen3_5_moe")
+    model.config.save_pretrained(tmp_path / "source")
+    draft = {"mtp.fc.weight": torch.randn(8, 32), "mtp.layers.0.mlp.experts.down_proj": torch.randn(2, 32, 32)}
+    save_file(model.state_dict() | draft, tmp_path / "source/model.safetensors")
+    qrefit.save(tmp_path / "source", Recipe("fp8", "fp8", ["layers.0"]), tmp_path / "saved")
+
+    saved = load_file(tmp_path / "saved/model.safetensors")
+    stack = "model.language_model.layers.0.mlp.experts.gate_up_proj"
+    assert all(
+        torch.equal(saved[name], tensor) for name, tensor in (draft | {stack: model.state_dict()[stack]}).items()
+    )
+    assert saved["model.language_model.layers.1.mlp.experts.3.up_proj.weight"].dtype == torch.float8_e4m3fn
+    ignored = json.loads((tmp_path / "saved/config.json").read_text())["quantization_config"]["ignored_layers"]
+    assert {"mtp.fc", "mtp.layers.0.mlp.experts", "model.language_model.layers.0.mlp.experts"} <= set(ignored)
+
+
+def test_an_unknown_architecture_is_saved_like_a_known_one(source, tmp_path):
+    expected = as_bytes(qrefit.export(source, FP8))
+    (source / "config.json").write_text('{"model_type": "tomorrow"}')
+    qrefit.save(source, FP8, tmp_path / "saved")
+    assert as_bytes(load_file(tmp_path / "saved/model.safetensors").items()) == expected
+
+
+@pytest.mark.parametrize("earlier", [False, True])
+@pytest.mark.parametrize("fault", ["nan", "interrupt", "rename"])
+def test_a_failed_save_changes_nothing(fault, earlier, tmp_path, monkeypatch):
+    model = tiny_model("llama")
+    if earlier:
+        qrefit.save(model, Recipe("mxfp8"), tmp_path / "saved")
+    before, rename = tree(tmp_path), Path.rename
+
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    def refuse(path, target):
+        if path.suffix == ".partial":
+            raise PermissionError("refused")
+        return rename(path, target)
+
+    if fault == "nan":
+        model.lm_head.weight.data[-1, -1] = torch.nan
+    elif fault == "interrupt":
+        monkeypatch.setattr(os, "fsync", interrupt)
+    else:
+        monkeypatch.setattr(Path, "rename", refuse)
+    with pytest.raises(KeyboardInterrupt if fault == "interrupt" else QrefitError):
+        qrefit.save(model, FP8, tmp_path / "saved")
+    assert tree(tmp_path) == before
+
+
+def test_a_save_replaces_an_earlier_one_whole(tmp_path, monkeypatch):
+    model = tiny_model("llama")
+    qrefit.save(model, FP8, tmp_path / "fresh")
+    with monkeypatch.context() as patch:
+        patch.setattr(shards, "SHARD_BYTES", 1 << 18)
+        qrefit.save(model, Recipe("nvfp4"), tmp_path / "saved", dialect="modelopt")
+    qrefit.save(model, FP8, tmp_path / "saved")
+    assert tree(tmp_path / "saved") == tree(tmp_path / "fresh")
+    assert sorted(os.listdir(tmp_path)) == ["fresh", "saved"]
+
+
+def test_nothing_of_the_users_is_overwritten(source, tmp_path):
+    (tmp_path / "link").symlink_to(source)
+    qrefit.save(source, Recipe(), tmp_path / "plain")
+    qrefit.save(source, FP8, tmp_path / "annotated")
+    (tmp_path / "annotated/notes.md").write_text("mine")
+    loaded = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "plain")
+    before = tree(tmp_path)
+    for model, folder, message in [
+        (source, tmp_path / "link", "the model comes from"),
+        (tmp_path / "plain", tmp_path / "source/../plain", "the model comes from"),
+        (loaded, tmp_path / "plain", "the model comes from"),
+        (loaded, source, "which qrefit did not write"),
+        (source, tmp_path / "annotated", r"holds notes\.md"),
+        (source, source / "config.json", "is a file"),
+        (source, "", "Give a path"),
+    ]:
+        with pytest.raises(QrefitError, match=message):
+            qrefit.save(model, FP8, folder)
+    assert tree(tmp_path) == before
+
+
+def test_a_quantized_source_is_refused_with_or_without_its_label(source, tmp_path):
+    qrefit.save(source, FP8, tmp_path / "once")
+    with pytest.raises(QrefitError, match=r"already quantized \(fp8\)"):
+        qrefit.save(tmp_path / "once", FP8, tmp_path / "twice")
+    (tmp_path / "once/config.json").write_bytes((source / "config.json").read_bytes())
+    with pytest.raises(QrefitError, match="already quantized"):
+        qrefit.save(tmp_path / "once", FP8, tmp_path / "twice")
+    assert not (tmp_path / "twice").exists()
+
+
+def test_a_pair_that_the_dialect_cannot_express_writes_nothing(source, tmp_path):
+    with pytest.raises(RecipeError, match="cannot express"):
+        qrefit.save(source, Recipe("fp8", "nvfp4"), tmp_path / "saved")
+    assert os.listdir(tmp_path) == ["source"]
