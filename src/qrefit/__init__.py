@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from qrefit._formats import QuantizedTensor as QuantizedTensor
     from qrefit._link import Link as Link
     from qrefit._link import SyncReport as SyncReport
-    from qrefit._link import connect as connect
+    from qrefit._link.connect import connect as connect
     from qrefit._mismatch.k3 import k3 as k3
     from qrefit._quantize import fake_quantize as fake_quantize
     from qrefit._quantize import quantize as quantize
