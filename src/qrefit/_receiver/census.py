@@ -31,7 +31,8 @@ def is_helper(kind: Any) -> bool:
 @functools.cache
 def slots(kind: Any) -> tuple[str, ...]:
     members = (item for base in kind.__mro__ for item in vars(base).items())
-    return tuple(name for name, member in members if isinstance(member, types.MemberDescriptorType))
+    names = (name for name, member in members if isinstance(member, types.MemberDescriptorType))
+    return tuple(name for name in names if not name.startswith("__"))
 
 
 def attributes(holder: object) -> dict[str, Any]:

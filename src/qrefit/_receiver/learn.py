@@ -5,7 +5,7 @@ A short cut is taken only if it gave the same bytes as the engine's own loader a
 
 import logging
 from collections.abc import Callable, Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
@@ -48,13 +48,14 @@ def _owners(site: Site, seeds: Collection[Seed]) -> set[str]:
     return {name for name in site.scope if any(seed in seeds for seed in site.blank.seeds[name])}
 
 
-def _rehearse(site: Site, image: Image) -> _Rehearsal:
+def _rehearse(site: Site, image: Image, proposal: Plan) -> _Rehearsal:
     staging = Staging()
     with site.staged(site.scope, staging):
         blank = take_census(site.modules(site.scope))
         site.load(image)
         loaded = take_census(site.modules(site.scope))
-        touched = _touched(staging)
+        # Bytes show writes that the trace cannot see. The trace shows those that happen to change no byte.
+        touched = _touched(staging) | {site.seeds[index] for index in proposal.written}
         busy = {path[0] for path in _changed(blank, loaded)}
         affected = busy | _owners(site, touched)
         affected |= ancestors(affected) & set(site.scope)
@@ -97,7 +98,7 @@ def _trace(site: Site, image: Image) -> tuple[Plan, set[str]]:
 
     unused = set(filter(is_unused, stacks.keys() - trace.read()))
     plan = trace.propose()
-    return Plan(plan.copies, plan.left - unused, plan.covered), unused
+    return replace(plan, left=plan.left - unused), unused
 
 
 def _busy(plan: Plan, rehearsal: _Rehearsal) -> set[str]:
@@ -129,10 +130,9 @@ class Learner:
 
     def learn(self, site: Site, image: Image, frozen_image: Image) -> Layer:
         frozen = _touched(_loaded_bytes(site, frozen_image)) if frozen_image else set()
-        rehearsal = _rehearse(site, image)
+        plan, rehearsal = self._choose_plan(site, image)
         for name in _owners(site, frozen) & rehearsal.busy:
             raise RecipeError(f"{name} is rebuilt as a whole, but the recipe freezes part of it. Freeze all or none.")
-        plan = self._choose_plan(site, image, rehearsal)
         rebuilt, live = rehearsal.result.tensors, take_census(site.modules(rehearsal.affected)).tensors
         lost = [path for path in live if path in self._cold_paths and path not in rebuilt]
         check_fit(rebuilt, live, rehearsal.written + lost)
@@ -160,11 +160,13 @@ class Learner:
             storages=list({address(live[path]): whole(live[path]) for path in rehearsal.written}.values()),
         )
 
-    def _choose_plan(self, site: Site, image: Image, rehearsal: _Rehearsal) -> Plan:
+    def _choose_plan(self, site: Site, image: Image) -> tuple[Plan, _Rehearsal]:
         stacks = site.stacks(image)
         kind = tuple((n, t.shape, t.dtype) for n, t in stacks.items()), tuple(seed.nbytes for seed in site.seeds)
-        if kind in self._proposals and _holds(site, self._proposals[kind], image, rehearsal):
-            return self._proposals[kind]
+        if plan := self._proposals.get(kind):
+            rehearsal = _rehearse(site, image, plan)
+            if _holds(site, plan, image, rehearsal):
+                return plan, rehearsal
         plan, unused = _trace(site, image)
         for name in (name for stacks in image for name in stacks):
             if name.removeprefix(site.name) in unused and not self._may_be_unused(name):
@@ -172,10 +174,11 @@ class Learner:
                     f"The engine's loader drops {name.replace('{}', '0')} without using it. "
                     "If the engine has no need of it, add it to the recipe's `frozen`."
                 )
+        rehearsal = _rehearse(site, image, plan)
         if not _holds(site, plan, image, rehearsal):
-            plan = Plan((), frozenset(stacks))
+            plan = Plan((), frozenset(stacks), plan.written, frozenset())
             if not self._warned:
                 _log.warning("%s is loaded by more than plain copies, so it goes through the slower loader.", site.name)
                 self._warned = True
         self._proposals[kind] = plan
-        return plan
+        return plan, rehearsal

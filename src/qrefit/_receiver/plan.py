@@ -36,11 +36,12 @@ class Copy(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class Plan:
-    """`copies`, then the loader for the stacks that are `left`. `covered` storages are overwritten in full."""
+    """`copies`, then the loader for the stacks that are `left`."""
 
     copies: tuple[Copy, ...]
     left: frozenset[str]
-    covered: frozenset[int] = frozenset()
+    written: frozenset[int]  # Storages that the loader was seen to write,
+    covered: frozenset[int]  # and those that the copies overwrite in full.
 
     def run(self, stacks: Mapping[str, torch.Tensor], storage: Callable[[int], torch.Tensor]) -> None:
         for stack, index, shape, source, target, value in self.copies:

@@ -1,5 +1,7 @@
 """Random but valid weights. Real ones may be zero or equal across experts, which would hide a wrong copy."""
 
+import secrets
+
 import torch
 
 from qrefit._manifest.entry import Entry, Part
@@ -31,7 +33,8 @@ def _random(part: Part, count: int, generator: torch.Generator) -> torch.Tensor:
     return _between(0, 2, shape, generator).to(part.dtype)
 
 
-def probe_parts(entry: Entry, device: torch.device, seed: int) -> dict[str, torch.Tensor]:
+def probe_parts(entry: Entry, device: torch.device) -> dict[str, torch.Tensor]:
     """All the members of an entry, as `Entry.views` would give them."""
-    generator = torch.Generator(device).manual_seed(seed)
+    # Never the same twice: a blank parameter's uninitialized memory may be an earlier probe's.
+    generator = torch.Generator(device).manual_seed(secrets.randbits(63))
     return {part.name: _random(part, entry.count, generator) for part in entry.parts}

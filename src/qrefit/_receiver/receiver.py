@@ -68,7 +68,7 @@ class Receiver:
             seeds = list(dict.fromkeys(seed for module in scope for seed in self._blank.seeds[module]))
             with _working_on(name):
                 sent, frozen = (
-                    self._image({i: probe_parts(entries[i], self.device, i) for i in indices if entries[i].frozen == f})
+                    self._image({i: probe_parts(entries[i], self.device) for i in indices if entries[i].frozen == f})
                     for f in (False, True)
                 )
                 site = Site(name, self._adapter, self._blank, scope, seeds)

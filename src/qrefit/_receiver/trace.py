@@ -62,6 +62,7 @@ class Trace(Watch):
         self._storages = {address(storage): index for index, storage in enumerate(storages)}
         self._sizes = [len(storage) for storage in storages]
         self._copies: list[Copy] = []
+        self._written: set[int] = set()
         self._odd_stacks: set[str] = set()
         self._odd_storages: set[int] = set()
 
@@ -72,6 +73,8 @@ class Trace(Watch):
     def saw(self, func: Any, args: Sequence[Any], operands: list[torch.Tensor]) -> None:
         into = args[0] if args else None
         if into is operands[0] and (storage := self._storages.get(address(into))) is not None:
+            if func._schema.is_mutable:
+                self._written.add(storage)
             shape = tuple(into.shape)
             target = Side(into.dtype, int(into.storage_offset()) * into.element_size(), into.stride())
             if func in (_aten.zero_.default, _aten.fill_.Scalar):
@@ -100,6 +103,6 @@ class Trace(Watch):
             left |= {copy.stack for copy in tainted if copy.stack}
             odd |= {copy.storage for copy in tainted}
             copies = tuple(copy for copy in copies if copy not in tainted)
-        written = [sum(copy.nbytes for copy in copies if copy.storage == index) for index in range(len(self._sizes))]
-        covered = frozenset(index for index, size in enumerate(self._sizes) if written[index] == size)
-        return Plan(copies, frozenset(left), covered)
+        copied = [sum(copy.nbytes for copy in copies if copy.storage == index) for index in range(len(self._sizes))]
+        covered = frozenset(index for index, size in enumerate(self._sizes) if copied[index] == size)
+        return Plan(copies, frozenset(left), frozenset(self._written), covered)

@@ -58,6 +58,7 @@ class EmbeddedEngine:
         self._receiver = Receiver(loader, blank, manifest, dialect)
         # No cache outlives a request, so there is nothing to flush.
         self._qrefit = LocalEngine(self._receiver, flush=lambda: None)
+        self._model.register_forward_pre_hook(lambda *_, local=self._qrefit: local.between_steps())
         self._model.register_forward_pre_hook(lambda *_: self._qrefit.between_steps())
 
     @property

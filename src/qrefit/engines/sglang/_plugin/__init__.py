@@ -1,7 +1,7 @@
 """What runs inside SGLang. Its hooks are applied in every engine, and act only in one that qrefit launched.
 
-`front` is the transaction's host in the tokenizer's process, and `worker` a rank in each scheduler's. All that depends on
-a version's private names is in `internals`.
+`front` is the transaction's host in the tokenizer's process, and `worker` a rank in each scheduler's. All that
+depends on a version's private names is in `internals`.
 """
 
 from typing import Any

@@ -1,4 +1,4 @@
-"""SGLang's own cold load, with the blank state recorded first, and a full-precision checkpoint quantized on its way in."""
+"""SGLang's own cold load, with the blank state recorded first, and a BF16 checkpoint quantized on its way in."""
 
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
@@ -63,6 +63,6 @@ class ColdLoad:
             yield from members(self.dialect.spell(entry, {name: part.clone() for name, part in parts.items()}), first)
 
     def _dummy(self, device: torch.device) -> Iterator[tuple[str, torch.Tensor]]:
-        for index, entry in enumerate(self.manifest.entries):
-            stacks = self.dialect.spell(entry, probe_parts(replace(entry, count=1), device, index))
+        for entry in self.manifest.entries:
+            stacks = self.dialect.spell(entry, probe_parts(replace(entry, count=1), device))
             yield from members({name: one.expand(entry.count, *one.shape[1:]) for name, one in stacks.items()})

@@ -1,4 +1,4 @@
-"""SGLang's private names, for 0.5.12 and 1.0.1. A release that moves one breaks this file, and the handshake says so."""
+"""SGLang's private names, for 0.5.12 and 1.0.1. A release that moves one breaks only this file."""
 
 import contextlib
 import functools

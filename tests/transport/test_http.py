@@ -1,0 +1,140 @@
+"""An embedded engine behind a real socket, with a network that loses and damages things."""
+
+import gc
+import json
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
+
+import psutil
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+import qrefit
+from qrefit._transport import buffers, wire
+from tests import refit
+from tests.refit import serves
+
+
+class Handler(BaseHTTPRequestHandler):
+    protocol_version, disable_nagle_algorithm = "HTTP/1.1", True
+
+    def do_POST(self):
+        server, coordinator = self.server, self.server.engine._qrefit.coordinator
+        body = server.damage(bytearray(self.rfile.read(int(self.headers["Content-Length"]))))
+        try:
+            reply = coordinator.handle(*wire.unframe(body, coordinator.max_payload))
+        except qrefit.SyncError as error:
+            reply = {"qrefit": wire.VERSION, "error": str(error)}
+        if server.loses_reply(bytes(body)):
+            self.close_connection = True
+            return
+        text = json.dumps(reply).encode()
+        self.send_response(200)
+        self.send_header("Content-Length", str(len(text)))
+        self.end_headers()
+        self.wfile.write(text)
+
+    def log_message(self, *_):
+        pass
+
+
+@pytest.fixture
+def server():
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        server.engine, server.damage, server.loses_reply = refit.engine(), lambda body: body, lambda body: False
+        server.url = f"http://127.0.0.1:{server.server_port}"
+        threading.Thread(target=server.serve_forever, args=(0.01,)).start()
+        yield server
+        server.shutdown()
+
+
+@pytest.mark.parametrize(("transport", "used"), [("auto", "shm"), ("bytes", "bytes")])
+def test_syncs_leave_nothing_behind(server, transport, used):
+    def holdings():
+        gc.collect()
+        process = psutil.Process()
+        tensors = sum(type(each) in (torch.Tensor, torch.nn.Parameter) for each in gc.get_objects())
+        return process.num_fds(), tensors, len([m for m in process.memory_maps(False) if "qrefit-" in m.path])
+
+    weights = [refit.weights(seed) for seed in (0, 1)]
+    with qrefit.connect(server.url, transport=transport, bucket_bytes=200_000) as link:
+        assert link.sync(weights[1]).transport == used and serves(server.engine, 1)
+        assert link.verify(weights[1]) == []
+        assert not list(Path("/dev/shm").glob(f"qrefit-{link._channel.token}*"))
+        before = holdings()
+        for step in range(31):
+            link.sync(weights[step % 2])
+        assert holdings() == before
+    assert serves(server.engine, 0) and holdings()[2] == 0
+
+
+def test_every_reply_is_lost_once_and_every_message_applied_once(server):
+    seen = set()
+    with qrefit.connect(server.url, bucket_bytes=500_000) as link:
+        server.loses_reply = lambda body: body not in seen and not seen.add(body)
+        assert link.sync(refit.weights(1)).version == 1
+    assert serves(server.engine, 1) and len(seen) > 4
+
+
+def test_a_damaged_bucket_is_refused_and_rolled_back(server):
+    def damage(body):
+        body[-1] ^= b'"number":2' in body[:200]
+        return body
+
+    server.damage = damage
+    with qrefit.connect(server.url, transport="bytes", bucket_bytes=1) as link:  # noqa: SIM117
+        with pytest.raises(qrefit.SyncError, match=r"checksum.*still serves version 0"):
+            link.sync(refit.weights(1))
+    assert serves(server.engine, 0)
+
+
+def test_an_engine_that_restarted_gets_the_buffers_again(server):
+    with qrefit.connect(server.url) as link:
+        link.sync(refit.weights(0))
+        server.engine = refit.engine()
+        assert link.sync(refit.weights(1)).transport == "shm"
+    assert serves(server.engine, 1)
+
+
+def test_shared_memory_that_fails_is_announced(server, monkeypatch, tmp_path):
+    monkeypatch.setattr(buffers, "_SHM", tmp_path / "absent")
+    with qrefit.connect(server.url) as link, pytest.warns(UserWarning, match="Shared memory does not reach"):
+        assert link.sync(refit.weights(1)).transport == "bytes"
+    assert serves(server.engine, 1)
+
+
+def test_only_qrefits_own_buffers_can_be_opened(server, tmp_path):
+    (tmp_path / "file").write_bytes(bytes(64))
+    offer = {"op": "attach", "kind": "shm", "size": 64, "token": "00" * 16, "handles": [str(tmp_path / "file")] * 2}
+    assert "not the name of a qrefit buffer" in server.engine._qrefit.call(offer)["error"]
+
+
+def test_an_engine_that_is_gone_is_named(server):
+    with qrefit.connect(server.url) as link:
+        server.loses_reply = lambda body: True
+        with pytest.raises(qrefit.SyncError, match=f"{server.url} cannot be reached.*state is unknown"):
+            link.sync(refit.weights(1))
+
+
+def test_a_key_cannot_add_headers(server):
+    with pytest.raises(qrefit.QrefitError, match="api_key"):
+        qrefit.connect(server.url, api_key="key\r\nHost: other")
+
+
+@given(payload=st.binary(max_size=64), data=st.data())
+def test_any_damage_to_a_frame_is_noticed(payload, data):
+    body = bytearray(wire.frame({"op": "hello"}, payload) + payload)
+    assert wire.unframe(body, 64) == ({"op": "hello"}, payload)
+    place = data.draw(st.integers(0, len(body) - 1))
+    flipped = body[:place] + bytes([body[place] ^ data.draw(st.integers(1, 255))]) + body[place + 1 :]
+    for damaged in (flipped, body[:place], body + b"\0"):
+        with pytest.raises(qrefit.SyncError):
+            wire.unframe(damaged, 64)
+
+
+def test_a_size_beyond_the_manifests_is_refused_from_the_header():
+    with pytest.raises(qrefit.SyncError, match="larger than this model can need"):
+        wire.frame_size(wire.frame({}, bytes(65))[: wire.HEADER_BYTES], 64)
