@@ -105,6 +105,7 @@ def launch_args(
     settings = Settings(manifest.recipe, manifest.digest, backends.mxfp8_as_fp8, bool(on_disk), backends.weight_only)
     loaders = arguments.get("custom_weight_loader") or []
     return {
+        "weight_version": "0",
         **arguments,
         **backends.arguments,
         **shared_expert_arguments(manifest, arguments),
