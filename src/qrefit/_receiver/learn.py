@@ -16,7 +16,7 @@ from qrefit._receiver.layer import Image, Layer, Site, Staging, check_fit
 from qrefit._receiver.plan import Plan
 from qrefit._receiver.scope import ancestors
 from qrefit._receiver.storage import address, layout, same, whole
-from qrefit._receiver.trace import Trace, Watch
+from qrefit._receiver.trace import Marking, Trace
 
 _log = logging.getLogger("qrefit")
 
@@ -61,7 +61,7 @@ def _rehearse(site: Site, image: Image, proposal: Plan) -> _Rehearsal:
         affected |= ancestors(affected) & set(site.scope)
         as_loaded = {seed: staging[seed].clone() for name in affected for seed in site.blank.seeds[name]}
         for name, module in site.modules(affected).items():
-            with Watch() as watch:
+            with Marking() as watch:
                 site.adapter.post_process(module)
             if watch.operations:
                 busy.add(name)
@@ -74,6 +74,7 @@ def _rehearse(site: Site, image: Image, proposal: Plan) -> _Rehearsal:
     survivors = {path: seed_at[address(t)] for path, t in result.tensors.items() if address(t) in seed_at}
     untouched = staging.keys() - touched - rewritten
     written = [path for path in result.tensors if survivors.get(path) not in untouched]
+    written = [path for path in written if path in survivors or not Marking.never_written(result.tensors[path])]
     constants = [path for path, value in result.constants.items() if blank.constants.get(path) != value]
     return _Rehearsal(affected, busy, result, written, constants, survivors, untouched)
 

@@ -13,7 +13,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from qrefit._receiver.census import has_bytes
 from qrefit._receiver.plan import Copy, Plan, Side, merge
-from qrefit._receiver.storage import address
+from qrefit._receiver.storage import address, whole
 
 _aten = torch.ops.aten
 
@@ -50,6 +50,24 @@ class Watch(TorchDispatchMode):
 
     def saw(self, func: Any, args: Sequence[Any], operands: list[torch.Tensor]) -> None:
         """Called after each such operation."""
+
+
+class Marking(Watch):
+    """Also marks uninitialized memory, so that a kernel's scratch space can be told from what derives from weights."""
+
+    _MARK = 0xA5
+    _EMPTY = (_aten.empty, _aten.empty_like, _aten.empty_strided, _aten.new_empty)
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = super().__torch_dispatch__(func, types, args, kwargs)
+        if func.overloadpacket in self._EMPTY and has_bytes(result):
+            whole(result).fill_(self._MARK)
+        return result
+
+    @classmethod
+    def never_written(cls, tensor: torch.Tensor) -> bool:
+        raw = whole(tensor)
+        return len(raw) >= 4 and int(raw[0]) == cls._MARK and bool((raw == cls._MARK).all())
 
 
 class Trace(Watch):
