@@ -28,7 +28,6 @@ def serve(arguments: Mapping[str, Any]) -> None:
         raise RecipeError("qrefit serve starts SGLang's HTTP server. Leave out --grpc-mode, --use-ray, --encoder-only.")
     elif arguments.get("load_format") == "dummy":
         checkpoint = Checkpoint(arguments["model_path"])
-        arguments["skip_server_warmup"] = True  # A blocked engine would refuse the warm-up, and SGLang would exit.
 
     from sglang.srt.plugins import load_plugins
 

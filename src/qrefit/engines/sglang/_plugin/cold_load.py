@@ -8,11 +8,12 @@ import torch
 
 from qrefit._dialects import SGLangDialect, members
 from qrefit._errors import RecipeError
-from qrefit._manifest import Manifest
 from qrefit._receiver import Blank, probe_parts
 from qrefit._sender import quantized_runs
 from qrefit._weights import Checkpoint
+from qrefit.engines.sglang._configuration import served_manifest
 from qrefit.engines.sglang._plugin import internals
+from qrefit.engines.sglang._respell import respelled
 from qrefit.engines.sglang._settings import Settings
 
 Named = Iterable[tuple[str, torch.Tensor]]
@@ -25,7 +26,7 @@ class ColdLoad:
 
     def __init__(self, settings: Settings, model_config: Any) -> None:
         self._settings = settings
-        self.manifest = Manifest.resolve(model_config.model_path, settings.recipe)
+        self.manifest = served_manifest(model_config.model_path, model_config.model_override_args, settings.recipe)
         if self.manifest.digest != settings.digest:
             raise RecipeError(
                 f"The engine finds other tensors in {model_config.model_path} than launch_args did. "
@@ -50,7 +51,9 @@ class ColdLoad:
             # Frozen tensors never come with a sync, so a model that has any is read from disk even as a dummy.
             if dummy and not any(entry.frozen for entry in entries):
                 return self._dummy(next(model.parameters()).device)
-            if self._settings.prequantized or not any(entry.format for entry in entries):
+            if self._settings.prequantized:
+                return respelled(stock_weights(model_config, model), self.manifest, self.dialect)
+            if not any(entry.format for entry in entries):
                 return stock_weights(model_config, model)
             return self._quantized(Checkpoint(internals.checkpoint_folder(loader, model_config)))
 
