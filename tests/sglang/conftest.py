@@ -1,5 +1,6 @@
 """These tests need real SGLang. `make test-sglang` installs each version in its own environment and runs them."""
 
+import functools
 import importlib.metadata
 from pathlib import Path
 
@@ -14,3 +15,18 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if Path(__file__).parent in item.path.parents:
             item.add_marker(pytest.mark.sglang)
+
+
+@pytest.fixture(scope="session")
+def checkpoints(tmp_path_factory):
+    """`checkpoints(family)` gives the folders of two BF16 checkpoints, A and B, of a tiny model."""
+    from tests.sglang import tiny_models
+
+    @functools.cache
+    def save(family):
+        folders = [tmp_path_factory.mktemp(f"{family}-{name}") for name in "ab"]
+        for seed, folder in enumerate(folders):
+            tiny_models.build(getattr(tiny_models, family), seed).save_pretrained(folder)
+        return folders
+
+    return save

@@ -24,17 +24,29 @@ def check_model(manifest: Manifest, target: Target, *, mxfp8_as_fp8: bool) -> No
     model_type = str((manifest.config or {}).get("model_type"))
     formats = {(leaf_of(entry), entry.format) for entry in manifest.entries}
     quantized = [entry for entry in manifest.entries if entry.format]
+    names = {entry.name for entry in quantized}
     if model_type.startswith("granitemoe") and any(e.role == "expert" and e.format == "mxfp4" for e in quantized):
         raise RecipeError(
             "SGLang's Granite-MoE does not take MXFP4 experts in the form that its other models do. "
             "Use moe='nvfp4', or one of the FP8 formats."
         )
+    if model_type == "mixtral" and {e.format for e in quantized} & ({"nvfp4"} if mxfp8_as_fp8 else {"nvfp4", "mxfp8"}):
+        raise RecipeError(
+            f"With this format {target} builds Mixtral without its fused expert kernels. Use fp8, or moe='mxfp4'."
+        )
+    for entry in quantized:
+        down = entry.name.replace("shared_experts.gate_proj", "shared_experts.down_proj")
+        if down != entry.name and entry.format in ("fp8", "mxfp8") and down not in names:
+            raise RecipeError(
+                f"SGLang needs all of a shared expert in one format, but {down} is left out. "
+                "Ignore `shared_experts` as a whole, or none of it."
+            )
     if formats & {("kv_b_proj", "mxfp4"), ("kv_b_proj", "nvfp4")}:
         raise RecipeError(
             "SGLang cannot derive its absorbed attention matrices from a 4-bit kv_b_proj. "
             "Add 'kv_b_proj' to the recipe's ignore."
         )
-    if ("kv_b_proj", "mxfp8") in formats and (mxfp8_as_fp8 or target.old):
+    if ("kv_b_proj", "mxfp8") in formats:
         warnings.warn(
             f"{target} requantizes its absorbed attention matrices from MXFP8 to one scale a tensor, which QAT does "
             "not repeat. Add 'kv_b_proj' to the recipe's ignore.",

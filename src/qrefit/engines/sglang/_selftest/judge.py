@@ -1,6 +1,7 @@
 """Compares what a refitted engine showed with what cold loads showed."""
 
 import math
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -11,6 +12,11 @@ from qrefit._manifest.choice import summary
 TOLERANCE = 0.1
 # The allocators of Python and the C library take a while to settle.
 SLACK = {"device_bytes": 0, "rss_bytes": 64 << 20, "open_files": 0}
+
+# What the CUTLASS back ends allocate beside the weights and fill in at each forward pass.
+SCRATCH = re.compile(
+    r"\.(cutlass_moe_params|quant_method)\.(\w+_ptrs?|\w+_offsets|problem_sizes\d|layout_sf[ab]|workspace)$"
+)
 
 State = Mapping[str, Any]
 
@@ -34,8 +40,12 @@ def judge(live: Mapping[str, Any], cold_a: State, cold_b: State, syncs: int) -> 
     return checks + (list(flat_usage(stages[-1][0], *live["usage"])) if syncs else [])
 
 
+def _tensors(state: State) -> list[dict[str, Any]]:
+    return [{name: facts for name, facts in rank.items() if not SCRATCH.search(name)} for rank in state["census"]]
+
+
 def _compare(name: str, state: State, other: State, column: int, same: str, differ: str) -> Check:
-    ranks = list(zip(state["census"], other["census"], strict=True))
+    ranks = list(zip(_tensors(state), _tensors(other), strict=True))
     names = {
         name: None
         for ours, theirs in ranks

@@ -30,7 +30,7 @@ from qrefit.engines.sglang._selftest.judge import Check, judge
 from qrefit.engines.sglang._selftest.model import small_engine, write_checkpoint
 from qrefit.engines.sglang._settings import Settings
 
-LOG_LINES = 25
+LOG_LINES = 60
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,132 @@
+"""Makes SGLang on a CPU believe that it has a GPU, so that its real post-processing builds that GPU's layouts.
+
+No kernel runs. FlashInfer's permutations are its own code, read from its wheel. Three compiled steps are replaced by
+SGLang's plain PyTorch equivalents: DeepGEMM's scale packing, FlashInfer's scale interleave, and per-tensor FP8.
+"""
+
+import ast
+import importlib
+import importlib.machinery
+import sys
+import types
+import zipfile
+from pathlib import Path
+
+import torch
+
+from tests.sglang.harness import OLD
+
+QUANTIZATION = "sglang.srt.layers.quantization"
+PATCHED = (QUANTIZATION, "sglang.srt.layers.deep_gemm_wrapper", "sglang.srt.models.deepseek_common.deepseek_weight")
+FLASHINFER = {
+    "utils.py": (
+        "srcToDstBlk16RowMap",
+        "srcToDstBlk32RowMap",
+        "get_shuffle_block_size",
+        "get_shuffle_matrix_a_row_indices",
+        "get_shuffle_matrix_sf_a_row_indices",
+    ),
+    "fused_moe/core.py": (
+        "_maybe_get_cached_w3_w1_permute_indices",
+        "get_w2_permute_indices_with_cache",
+        "get_reorder_rows_for_gated_act_gemm_row_indices",
+        "reorder_rows_for_gated_act_gemm",
+    ),
+    "quantization/fp4_quantization.py": ("shuffle_matrix_a", "shuffle_matrix_sf_a"),
+}
+
+
+def provide(package, submodules, names):
+    """One module that answers for a package and its submodules."""
+    module = types.ModuleType(package)
+    vars(module).update(names, __spec__=importlib.machinery.ModuleSpec(package, None), __name__=package)
+    sys.modules[package] = module
+    for path in submodules:
+        sys.modules[f"{package}.{path}"] = module
+        setattr(module, path.rpartition(".")[2], module)
+
+
+def interleave(scales):
+    from sglang.srt.layers.quantization.utils import swizzle_blockscale
+
+    return swizzle_blockscale(scales.view(torch.float8_e4m3fn)).view(torch.uint8).flatten()
+
+
+def flashinfer_functions():
+    """Importing the package needs CUDA, so its definitions are run one by one."""
+    (wheel,) = Path(sys.prefix, "share/flashinfer").glob("*.whl")
+    names = {"torch": torch, "block_scale_interleave": interleave, "nvfp4_block_scale_interleave": interleave}
+    with zipfile.ZipFile(wheel) as archive:
+        for file, wanted in FLASHINFER.items():
+            body = ast.parse("from __future__ import annotations").body
+            for node in ast.parse(archive.read(f"flashinfer/{file}")).body:
+                if isinstance(node, ast.FunctionDef) and node.name in wanted:
+                    node.decorator_list = []
+                    body.append(node)
+                elif isinstance(node, ast.Assign) and getattr(node.targets[0], "id", None) in wanted:
+                    body.append(node)
+            exec(compile(ast.Module(body, []), file, "exec"), names)
+    return names
+
+
+def deep_gemm_functions():
+    from sglang.srt.layers.quantization.fp8_utils import (
+        _get_mn_major_tma_aligned_packed_ue8m0_tensor_torch_impl as pack,
+    )
+
+    def align(size, multiple):
+        return -(-size // multiple) * multiple
+
+    return {
+        "align": align,
+        "get_tma_aligned_size": lambda size, element_size: align(size, 16 // element_size),
+        "get_mn_major_tma_aligned_packed_ue8m0_tensor": pack,
+        "transform_sf_into_required_layout": lambda scales, **_: pack(scales),
+    }
+
+
+def claim(capability):
+    """Call once SGLang's arguments are resolved, and before the model is built. There is no way back."""
+    from sglang.srt.configs import update_config
+
+    for name in ("mxfp4", "modelopt_quant", "compressed_tensors.compressed_tensors"):
+        importlib.import_module(f"{QUANTIZATION}.{name}")
+    trtllm = importlib.import_module("sglang.srt.layers.moe.moe_runner.flashinfer_trtllm")
+    importlib.import_module("sglang.srt.models.deepseek_v2")
+    flashinfer = flashinfer_functions()
+    provide("flashinfer", ("utils", "fused_moe", "fused_moe.core", "fp4_quantization"), flashinfer)
+    provide("deep_gemm", ("utils", "utils.layout"), deep_gemm_functions())
+    for name in ("mxfp4", "modelopt_quant"):  # These import it at their top, or carry on without.
+        vars(sys.modules[f"{QUANTIZATION}.{name}"]).update({k: v for k, v in flashinfer.items() if callable(v)})
+
+    blackwell = capability[0] == 10
+    facts = {
+        "_is_cpu": False,
+        "_is_cuda": True,
+        "ENABLE_JIT_DEEPGEMM": True,
+        "DEEPGEMM_BLACKWELL": blackwell,
+        "DEEPGEMM_SCALE_UE8M0": blackwell,
+    }
+    answers = {
+        "is_blackwell_supported": blackwell,
+        "is_sm100_supported": blackwell,
+        "is_sm90_supported": not blackwell,
+        "is_flashinfer_available": True,
+        "cutlass_fp8_supported": True,
+        "can_auto_enable_marlin_fp8": False,
+        "get_device_capability": capability,
+        "update_deep_gemm_config": None,
+    }
+    facts |= {name: lambda *_, answer=answer, **__: answer for name, answer in answers.items()}
+    for name, module in list(sys.modules.items()):
+        if name.startswith(PATCHED):
+            vars(module).update({key: value for key, value in facts.items() if key in vars(module)})
+    if not OLD:
+        from sglang.srt.runtime_context import override_platform
+
+        override_platform(is_blackwell=blackwell, is_sm100=blackwell, is_sm90=not blackwell).install()
+    update_config.may_get_weight_block_size = lambda *_: None  # The CPU's padding knows only square blocks.
+    trtllm.reserve_trtllm_mxfp4_moe_workspace = lambda **_: None  # Scratch memory, sized by a compiled function.
+    fp8_utils = sys.modules[f"{QUANTIZATION}.fp8_utils"]
+    fp8_utils.scaled_fp8_quant = fp8_utils.input_to_float8
+    torch.Tensor.cuda = lambda self, *_, **__: self

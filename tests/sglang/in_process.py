@@ -1,0 +1,97 @@
+"""SGLang's real model, loader and post-processing with no server. Its global state allows one model a process."""
+
+import concurrent.futures
+import contextlib
+import multiprocessing
+import multiprocessing.forkserver
+import os
+import tempfile
+
+from qrefit._transaction import LocalEngine
+from tests.sglang import gpu_claims
+from tests.sglang.harness import OLD, cpu_flags
+
+BENCH = "sglang.bench_one_batch" if OLD else "sglang.benchmark.model_batch"
+PRELOADED = [BENCH, "sglang.srt.entrypoints.http_server", "pytest", "qrefit._link", "qrefit._manifest"]
+PRELOADED += [f"sglang.srt.models.{name}" for name in ("registry", "qwen3_moe", "qwen3_5", "deepseek_v2")]
+PRELOADED += ["transformers.modeling_utils", "transformers.models.qwen3_moe.modeling_qwen3_moe"]
+
+
+@contextlib.contextmanager
+def children():
+    """Yields `run(function, *args)`, which calls it in a fresh fork of a process that has only imported SGLang."""
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(PRELOADED)
+
+    def run(function, *args):
+        with concurrent.futures.ProcessPoolExecutor(1, mp_context=context) as pool:
+            return pool.submit(function, *args).result(timeout=300)
+
+    try:
+        yield run
+    finally:
+        multiprocessing.forkserver._forkserver._stop()
+
+
+class Loaded(Exception):
+    """Ends the start before the caches and attention back ends, which need kernels."""
+
+
+def load_runner(arguments, capability=None):
+    """A ModelRunner that has loaded its model. `arguments` are the engine's; `capability` is the GPU to claim."""
+    from sglang.srt.server_args import ServerArgs
+
+    with tempfile.TemporaryDirectory() as folder:
+        os.environ["SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE"] = f"file://{folder}/store"
+        server_args = ServerArgs(**cpu_flags(**arguments))
+        return (_load_old if OLD else _load)(server_args, capability)
+
+
+def _load(server_args, capability):
+    from sglang.benchmark import model_batch as bench
+    from sglang.srt.server_args import PortArgs
+
+    server_args.resolve_once()
+    bench.publish(server_args, role="scheduler", ranks=bench.SpawnRanks(world_rank=0, gpu_id=0))
+    bench.initialize_bf16_gemm_config()  # On Blackwell this would import CUDA.
+    if capability:
+        gpu_claims.claim(capability)
+    bench.initialize_moe_config()
+    bench.initialize_fp8_gemm_config()
+    bench.initialize_fp4_gemm_config()
+    return _until_loaded(bench, "alloc_memory_pool", server_args, PortArgs.init_new(server_args))
+
+
+def _load_old(server_args, capability):
+    from sglang import bench_one_batch as bench
+    from sglang.srt.server_args import PortArgs
+
+    if capability:
+        gpu_claims.claim(capability)
+    bench.initialize_moe_config(server_args)
+    bench.initialize_fp8_gemm_config(server_args)
+    bench.initialize_fp4_gemm_config(server_args)
+    return _until_loaded(bench, "init_memory_pool", server_args, PortArgs.init_new(server_args))
+
+
+def _until_loaded(bench, next_step, server_args, ports):
+    def stop(runner, *_, **__):
+        raise Loaded(runner)
+
+    setattr(bench.ModelRunner, next_step, stop)
+    try:
+        bench.load_model(server_args, ports, 0, 0)
+    except Loaded as loaded:
+        return loaded.args[0]
+    raise AssertionError(f"SGLang never reached {next_step}")
+
+
+def load_engine(arguments, capability=None):
+    """The same under the plugin's hooks, with an engine that `connect` accepts."""
+    from sglang.srt.plugins import load_plugins
+
+    from qrefit.engines.sglang._plugin.worker import worker_of
+
+    load_plugins()
+    runner = load_runner(arguments, capability)
+    return runner, LocalEngine(worker_of(runner.model).receiver)

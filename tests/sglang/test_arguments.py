@@ -1,0 +1,107 @@
+"""What `launch_args` makes, as SGLang's own parser, configuration classes and name matching read it."""
+
+import argparse
+import re
+
+import pytest
+import torch
+
+from qrefit import Recipe, RecipeError
+from qrefit._manifest import Manifest
+from qrefit._manifest.choice import unit_of
+from qrefit.engines.sglang import _backends, launch_args
+from qrefit.engines.sglang._flags import parse_flags
+from qrefit.engines.sglang._target import Target
+from qrefit.engines.sglang._unsupported import FEATURES
+from tests.sglang import in_process
+from tests.sglang.harness import OLD, VERSION
+
+HYBRID = [r"re:.*in_proj_[ab]$"]
+SOME = ["model.layers.0.self_attn.o_proj", r"re:.*layers\.1\.self_attn\.[qkv]_proj", r"re:.*layers\.0\.\w+\.experts"]
+MLA = ["kv_b_proj", "q_a_proj", "kv_a_proj_with_mqa", "model.layers.1.mlp.shared_experts"]
+IGNORES = {
+    "qwen3_moe": SOME,
+    "mixtral": SOME,
+    "qwen3_5_moe": [*HYBRID, "in_proj_qkv", "in_proj_z", "out_proj", "self_attn", r"re:.*layers\.1\.mlp\.experts"],
+    "deepseek_v3": MLA,
+}
+CASES = [(family, Recipe(name, name, ignore)) for name in ("fp8", "nvfp4") for family, ignore in IGNORES.items()]
+CASES.remove(("mixtral", Recipe("nvfp4", "nvfp4", SOME)))
+CASES += [("qwen3_moe", Recipe("fp8")), ("qwen3_moe", Recipe(moe="mxfp8")), ("granite_moe", Recipe("fp8", "fp8", SOME))]
+if not OLD:
+    CASES += [(family, Recipe(moe="mxfp4")) for family in ("deepseek_v3", "qwen3_5_moe")]
+    CASES += [(family, Recipe(moe="mxfp4", ignore=SOME[2:])) for family in ("qwen3_moe", "mixtral")]
+
+
+def short(module):
+    """The layer's number and the module's own name, which is all that the engine's names share with a checkpoint's."""
+    return re.search(r"\d+|$", module)[0], module.rpartition(".")[2]
+
+
+def quantized_modules(arguments, capability):
+    model = in_process.load_runner(arguments, capability).model
+    weights = {name: getattr(m, "w13_weight", getattr(m, "weight", None)) for name, m in model.named_modules()}
+    return sorted(short(name) for name, w in weights.items() if isinstance(w, torch.Tensor) and w.element_size() == 1)
+
+
+@pytest.fixture(scope="module")
+def run():
+    with in_process.children() as run:
+        yield run
+
+
+@pytest.fixture(scope="module")
+def options():
+    from sglang.srt.server_args import ServerArgs
+
+    parser = argparse.ArgumentParser()
+    ServerArgs.add_cli_args(parser)
+    return {action.dest: action for action in parser._actions}
+
+
+@pytest.mark.parametrize(("family", "recipe"), CASES, ids=[f"{name}-{r.linear}-{r.moe}" for name, r in CASES])
+def test_sglang_quantizes_exactly_the_manifests_layers(family, recipe, run, checkpoints):
+    folder = checkpoints(family)[0]
+    capability = (9, 0) if "fp8" in (recipe.linear, recipe.moe) else (10, 0)
+    backend = {"moe_runner_backend": "flashinfer_cutlass"} if recipe.moe == "nvfp4" else {}
+    arguments = launch_args(folder, recipe, capability=capability, load_format="dummy", **backend)
+    expected = sorted({short(unit_of(entry)) for entry in Manifest.resolve(folder, recipe).entries if entry.format})
+    assert expected
+    assert run(quantized_modules, arguments, capability) == expected
+
+
+def test_every_back_end_on_offer_is_one_of_sglangs(options):
+    offered = set()
+    for capability in ((8, 0), (8, 9), (9, 0), (10, 0), (11, 0), (12, 0)):
+        for make in _backends.OFFERS.values():
+            try:
+                offer = make(_backends.Case(Target(VERSION, capability, True), "deepep", False, True, True))
+            except RecipeError:
+                continue
+            offered |= {(offer.argument, name) for name in offer.refittable}
+    assert len(offered) > 15
+    assert not {(argument, name) for argument, name in offered if name not in options[argument].choices}
+
+
+def test_refused_features_go_by_sglangs_names_and_are_off_by_default():
+    from sglang.srt.server_args import ServerArgs
+
+    defaults = ServerArgs(model_path="dummy")
+    harmless = {name: values for feature in FEATURES for name, values in feature.harmless.items()}
+    only_other = {"attn_dp_size", "weight_cache_mode", "startup_weight_load_mode"} if OLD else {"torchao_config"}
+    assert {name for name in harmless if not hasattr(defaults, name)} == only_other
+    assert not [name for name, values in harmless.items() if getattr(defaults, name, None) not in (None, *values)]
+
+
+def test_flags_become_keywords(tmp_path):
+    (tmp_path / "flags.yaml").write_text("mem-fraction-static: 0.25\n")
+    flags = ["--tp-size", "2", "--port=30000", "--fp8-gemm-backend", "triton", "--skip-server-warmup"]
+    expected = {"tp_size": 2, "port": 30000, "fp8_gemm_runner_backend": "triton", "skip_server_warmup": True}
+    assert parse_flags(flags) == expected
+    assert parse_flags(["--config", str(tmp_path / "flags.yaml"), *flags]) == expected | {"mem_fraction_static": 0.25}
+
+
+@pytest.mark.parametrize("flags", [["--no-such-flag"], ["--tp-size", "two"], ["--config", "no-such.yaml"]])
+def test_a_bad_flag_is_named(flags):
+    with pytest.raises(RecipeError, match=flags[-1]):
+        parse_flags(flags)

@@ -1,0 +1,163 @@
+"""A, B, A through SGLang's real model, loader and post-processing, against cold loads by stock SGLang."""
+
+import json
+import re
+import warnings
+from typing import NamedTuple
+
+import pytest
+import torch
+
+import qrefit
+from qrefit import Recipe
+from qrefit._dialects import SGLangDialect
+from qrefit._receiver.census import dotted, take_census
+from qrefit._weights import Checkpoint
+from qrefit.engines.sglang import launch_args
+from qrefit.engines.sglang._selftest.judge import SCRATCH
+from tests.sglang import in_process
+from tests.sglang.harness import OLD
+
+HOPPER, BLACKWELL = (9, 0), (10, 0)
+TRTLLM, CUTLASS = "flashinfer_trtllm", "flashinfer_cutlass"
+FP8, MXFP8, NVFP4 = Recipe("fp8", "fp8"), Recipe("mxfp8", "mxfp8"), Recipe("nvfp4", "nvfp4")
+UE8M0 = Recipe("fp8", "fp8", scale_rule="round_up")
+HYBRID = {"ignore": [r"re:.*linear_attn\.in_proj_[ab]$"], "frozen": ["visual"]}
+
+
+class Case(NamedTuple):
+    family: str
+    recipe: Recipe
+    capability: tuple | None
+    shows: str  # A pattern for `name dtype` of a live tensor, which proves that the intended layout was built.
+    linear: str = "auto"
+    moe: str = "auto"
+
+
+BOTH = {
+    "fp8-hopper": Case("qwen3_moe", FP8, HOPPER, "w13_weight_scale_inv float32"),
+    "fp8-deepgemm": Case("qwen3_moe", UE8M0, BLACKWELL, "qkv_proj.weight_scale_inv int32"),
+    "fp8-trtllm": Case("qwen3_moe", FP8, BLACKWELL, "w13_weight_scale_inv float32", TRTLLM, TRTLLM),
+    "mxfp8-hopper": Case("qwen3_moe", MXFP8, HOPPER, "w13_weight_scale_inv float32"),
+    "mxfp8-trtllm": Case("qwen3_moe", MXFP8, BLACKWELL, "w13_weight_scale_inv uint8", TRTLLM, TRTLLM),
+    "mxfp8-cutlass": Case(
+        "qwen3_moe", MXFP8, BLACKWELL, "weight_scale_inv_swizzled uint8", CUTLASS, TRTLLM if OLD else "cutlass"
+    ),
+    "nvfp4-cutlass": Case("qwen3_moe", NVFP4, BLACKWELL, "w13_blockscale_swizzled float8", moe=CUTLASS),
+    "nvfp4-trtllm": Case("qwen3_moe", Recipe(moe="nvfp4"), BLACKWELL, "g1_scale_c", moe=TRTLLM),
+    "qwen3.5-bf16": Case("qwen3_5_moe", Recipe(frozen=["visual"]), None, "w13_weight bfloat16"),
+    "qwen3.5-fp8": Case("qwen3_5_moe", Recipe("fp8", "fp8", **HYBRID), HOPPER, "in_proj_qkvz.weight float8"),
+    "qwen3.5-mxfp8": Case("qwen3_5_moe", Recipe("mxfp8", "mxfp8", **HYBRID), BLACKWELL, "in_proj_ba.weight bfloat16"),
+    "qwen3.5-nvfp4": Case("qwen3_5_moe", Recipe(moe="nvfp4", **HYBRID), BLACKWELL, "w13_weight uint8", moe=CUTLASS),
+    "deepseek-bf16": Case("deepseek_v3", Recipe(), None, "w_kc bfloat16"),
+    "deepseek-fp8": Case("deepseek_v3", UE8M0, BLACKWELL, "w_kc bfloat16"),
+    "deepseek-nvfp4": Case("deepseek_v3", Recipe(moe="nvfp4"), BLACKWELL, "w13_weight uint8", moe=TRTLLM),
+    "granite-bf16": Case("granite_moe", Recipe(), None, "w13_weight bfloat16"),
+    "granite-fp8": Case("granite_moe", FP8, HOPPER, "w13_weight float8"),
+}
+NEW = {
+    "mxfp8-deepgemm": Case("qwen3_moe", MXFP8, BLACKWELL, "weight_scale_inv_deepgemm int32"),
+    "mxfp4-deepgemm": Case("qwen3_moe", Recipe(moe="mxfp4"), BLACKWELL, "w13_weight_scale int32"),
+    "mxfp4-trtllm": Case(
+        "qwen3_moe", Recipe(moe="mxfp4"), BLACKWELL, "w13_weight_scale float8", moe="flashinfer_mxfp4"
+    ),
+    "qwen3.5-mxfp4": Case("qwen3_5_moe", Recipe(moe="mxfp4", **HYBRID), BLACKWELL, "w13_weight_scale int32"),
+    "deepseek-mxfp8": Case("deepseek_v3", MXFP8, BLACKWELL, "self_attn.w_scale float32"),
+    "granite-nvfp4": Case("granite_moe", Recipe(moe="nvfp4"), BLACKWELL, "w13_weight uint8", moe=CUTLASS),
+}
+CASES = BOTH if OLD else BOTH | NEW
+
+
+def live(model):
+    tensors = take_census(dict(model.named_modules())).tensors
+    return {dotted(path): tensor for path, tensor in tensors.items() if not SCRATCH.search(dotted(path))}
+
+
+def contents(model):
+    return {
+        name: (str(t.dtype).removeprefix("torch."), t.shape, t.stride(), as_bytes(t)) for name, t in live(model).items()
+    }
+
+
+def as_bytes(tensor):
+    return torch.empty(tensor.shape, dtype=tensor.dtype).copy_(tensor).flatten().view(torch.uint8).numpy().tobytes()
+
+
+def cold_load(arguments, capability):
+    return contents(in_process.load_runner(arguments, capability).model)
+
+
+def refit(arguments, capability, folders):
+    """The contents after the start and after each sync, the tensors that ever moved, and what `verify` finds last."""
+    runner, engine = in_process.load_engine(arguments, capability)
+    addresses = {name: tensor.data_ptr() for name, tensor in live(runner.model).items()}
+    states, moved = [contents(runner.model)], set()
+    with qrefit.connect(engine) as link:
+        for folder in folders:
+            link.sync(Checkpoint(folder))
+            states.append(contents(runner.model))
+            moved |= {name for name, tensor in live(runner.model).items() if tensor.data_ptr() != addresses.get(name)}
+        unverified = [list(link.verify(Checkpoint(folder))) for folder in folders]
+    return states, moved, unverified
+
+
+def differing(state, reference):
+    return sorted(name for name in state | reference if state.get(name) != reference.get(name))
+
+
+def engine_arguments(folder, case):
+    backends = {"fp8_gemm_runner_backend": case.linear, "moe_runner_backend": case.moe}
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "`ignore` has a pattern")
+        return launch_args(folder, case.recipe, capability=case.capability, **backends)
+
+
+def stock(arguments, folder):
+    """The same back ends on another checkpoint, with no trace of qrefit."""
+    ours = ("json_model_override_args", "custom_weight_loader")
+    return {key: value for key, value in arguments.items() if key not in ours} | {"model_path": str(folder)}
+
+
+@pytest.fixture(scope="module")
+def run():
+    with in_process.children() as run:
+        yield run
+
+
+@pytest.mark.parametrize("case", CASES.values(), ids=CASES)
+def test_refits_equal_cold_loads(case, run, checkpoints, tmp_path):
+    a, b = checkpoints(case.family)
+    arguments = engine_arguments(a, case)
+    dialect = SGLangDialect(json.loads(arguments["json_model_override_args"])["qrefit"]["mxfp8_as_fp8"])
+    cold = {}
+    for folder in (a, b):
+        qrefit.save(str(folder), case.recipe, tmp_path / folder.name, dialect=dialect)
+        cold[folder] = run(cold_load, stock(arguments, tmp_path / folder.name), case.capability)
+    assert any(re.search(case.shows, f"{name} {dtype}") for name, (dtype, *_) in cold[a].items())
+    assert any("experts" in name for name in differing(cold[a], cold[b]))
+
+    states, moved, (against_b, against_a) = run(refit, arguments, case.capability, [b, a])
+    assert [differing(state, cold[folder]) for state, folder in zip(states, (a, b, a), strict=True)] == [[], [], []]
+    assert not moved
+    assert against_b
+    assert not against_a
+
+
+def start(arguments, capability):
+    return contents(in_process.load_engine(arguments, capability)[0].model)
+
+
+@pytest.mark.parametrize("name", ["mxfp8-hopper", "mxfp8-trtllm"] + ([] if OLD else ["mxfp4-deepgemm"]))
+def test_a_compressed_tensors_checkpoint_starts_like_its_bf16_origin(name, run, checkpoints, tmp_path):
+    case, (origin, _) = CASES[name], checkpoints("qwen3_moe")
+    qrefit.save(str(origin), case.recipe, tmp_path / "stored", dialect="compressed-tensors")
+    stored = run(start, engine_arguments(tmp_path / "stored", case._replace(recipe=None)), case.capability)
+    assert not differing(stored, run(start, engine_arguments(origin, case), case.capability))
+
+
+def test_overrides_reach_the_engines_manifest(run, checkpoints):
+    origin, _ = checkpoints("qwen3_moe")
+    arguments = launch_args(origin, dtype="float16", json_model_override_args={"num_hidden_layers": 1})
+    found = run(start, arguments, None)
+    assert found["model.layers.0.mlp.experts.w13_weight"][0] == "float16"
+    assert not [name for name in found if ".layers.1." in name]
