@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import qrefit
 from qrefit import EmbeddedEngine, Recipe
@@ -75,6 +76,24 @@ def test_a_captured_graph_replays_the_new_weights(checkpoint, format):
 def test_the_same_steps_without_a_graph(checkpoint):
     """Keeps the test above in working order on machines with no GPU."""
     assert_follows_refits(checkpoint, "nvfp4", "cpu", lambda engine, x: lambda: quantized_layers(engine, x))
+
+
+@pytest.mark.parametrize("format", FORMATS)
+def test_the_layers_do_nothing_that_a_graph_cannot_capture(checkpoint, format):
+    seen = set()
+
+    class Record(TorchDispatchMode):
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            seen.add(func.overloadpacket.__name__)
+            return func(*args, **(kwargs or {}))
+
+    engine, x = EmbeddedEngine(checkpoint(FAMILY), Recipe(format, format), device="cpu"), inputs(0, "cpu")
+    quantized_layers(engine, x)
+    with Record():
+        quantized_layers(engine, x)
+    assert "_grouped_mm" in seen
+    # Reading a value on the host, a shape that depends on values, and a tensor made from Python numbers.
+    assert not seen & {"_local_scalar_dense", "equal", "nonzero", "masked_select", "bincount", "lift_fresh"}
 
 
 @pytest.mark.gpu

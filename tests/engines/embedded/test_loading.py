@@ -89,6 +89,11 @@ def test_generation_settings_come_from_the_checkpoint(checkpoint, tmp_path):
     assert EmbeddedEngine(folder, None).generate([[3]]).shape == (1, 3)
 
 
+def test_a_recipe_that_covers_nothing_is_reported(checkpoint):
+    with pytest.warns(UserWarning, match="quantizes no layer"):
+        EmbeddedEngine(checkpoint("llama"), Recipe(moe="mxfp4"))
+
+
 def test_bad_arguments_are_named(checkpoint):
     with pytest.raises(RecipeError, match="The recipe is a str"):
         EmbeddedEngine(checkpoint("llama"), "fp8")

@@ -38,6 +38,7 @@ def test_there_and_back_at_the_same_addresses(checkpoint, family, linear, moe):
         link.sync(tiny_model(family, seed=1))
         assert_equals_cold_load(engine, checkpoint(family, seed=1), recipe)
         assert differing(first, live_bytes(engine))
+        engine.generate(IDS, max_new_tokens=2)
         link.sync(tiny_model(family))
     assert differing(first, live_bytes(engine)) == []
     assert (addresses(engine), engine.version) == (places, 2)

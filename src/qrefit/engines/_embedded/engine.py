@@ -1,6 +1,7 @@
 """The embedded engine's public face, and its cold load."""
 
 import os
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -40,6 +41,8 @@ class EmbeddedEngine:
         self._device = _usable(device)
         checkpoint = Checkpoint(model_id_or_folder)
         self._manifest = manifest = Manifest.resolve(checkpoint.config, recipe or Recipe())
+        if recipe and (recipe.linear or recipe.moe) and not any(entry.format for entry in manifest.entries):
+            warnings.warn("The recipe quantizes no layer of this model. `qrefit plan` says why.", stacklevel=2)
         read = saved_runs if checkpoint.config.get("quantization_config") else quantized_runs
         dialect = EmbeddedDialect()
         with torch.inference_mode(False), torch.no_grad():
@@ -92,6 +95,10 @@ class EmbeddedEngine:
                 return self._model.generate(ids, attention_mask=mask, **options)
             except ValueError as error:
                 raise QrefitError(f"Cannot generate: {error}") from error
+            finally:
+                # Multimodal models keep the last request's position offsets, which would pass for a live tensor.
+                if hasattr(self._model.base_model, "rope_deltas"):
+                    self._model.base_model.rope_deltas = None
 
     @contextmanager
     def _request(self) -> Iterator[None]:
