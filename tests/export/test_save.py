@@ -154,3 +154,26 @@ def test_a_pair_that_the_dialect_cannot_express_writes_nothing(source, tmp_path)
     with pytest.raises(RecipeError, match="cannot express"):
         qrefit.save(source, Recipe("fp8", "nvfp4"), tmp_path / "saved")
     assert os.listdir(tmp_path) == ["source"]
+
+
+def test_an_adapted_model_is_saved_merged(tmp_path):
+    peft = pytest.importorskip("peft")
+    adapter = peft.LoraConfig(target_modules=["q_proj"], init_lora_weights=False)
+    model = peft.get_peft_model(tiny_model("llama"), adapter)
+    qrefit.save(model, FP8, tmp_path / "saved")
+    saved = as_bytes(load_file(tmp_path / "saved/model.safetensors").items())
+    assert saved == as_bytes(qrefit.export(model.merge_and_unload(), FP8))
+    assert saved != as_bytes(qrefit.export(tiny_model("llama"), FP8))
+
+
+@pytest.mark.pretrained
+def test_a_model_from_the_hub_keeps_its_tokenizer_and_its_answer(tmp_path):
+    model = transformers.AutoModelForCausalLM.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct")
+    qrefit.save(model, Recipe("mxfp8"), tmp_path / "saved")
+    tokenizer = transformers.AutoTokenizer.from_pretrained(tmp_path / "saved")
+    options = transformers.CompressedTensorsConfig(run_compressed=False)
+    loaded = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "saved", quantization_config=options)
+    with torch.no_grad():
+        logits = loaded(**tokenizer("The capital of France is", return_tensors="pt")).logits
+    assert tokenizer.chat_template
+    assert tokenizer.decode(logits[0, -1].argmax()) == " Paris"

@@ -1,6 +1,6 @@
 """What all dialects share. Each lists the spelling that it uses for each format."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple
 
@@ -69,16 +69,14 @@ class Dialect:
         module = entry.name.removesuffix("weight")
         return {module + leaf: stack for leaf, stack in self.spelling(entry.format).tensors(entry, parts).items()}
 
-    def quantization_config(
-        self, manifest: Manifest, extras: Iterable[tuple[str, Sequence[int]]] = ()
-    ) -> dict[str, Any] | None:
-        """None if nothing is quantized. `extras` are the names and shapes of further, unquantized tensors."""
+    def quantization_config(self, manifest: Manifest) -> dict[str, Any] | None:
+        """None if nothing is quantized."""
         self.check(manifest)
         linear, moe = _formats(manifest)
         format = moe or linear
         if format is None:
             return None
-        layers = Layers(linear, moe, manifest.recipe.activations, unquantized_modules(manifest, extras))
+        layers = Layers(linear, moe, manifest.recipe.activations, unquantized_modules(manifest))
         return self.spelling(format).config(layers)
 
 
@@ -87,11 +85,11 @@ def _formats(manifest: Manifest) -> tuple[str | None, str | None]:
     return formats.get("linear"), formats.get("expert")
 
 
-def unquantized_modules(manifest: Manifest, extras: Iterable[tuple[str, Sequence[int]]] = ()) -> list[str]:
+def unquantized_modules(manifest: Manifest) -> list[str]:
     """The full names of the modules that a reader might quantize and must not. A layer's experts are one module."""
     tensors = [(entry.name, entry.shape) for entry in manifest.entries if entry.format is None]
     modules = {}
-    for name, shape in (*tensors, *manifest.tied.items(), *extras):
+    for name, shape in (*tensors, *manifest.tied.items()):
         name = naming.split_member(name)[0]
         if len(shape) == 3 and (stacked := naming.stacked_members(name)):
             modules[stacked[0].partition(f".{EXPERT}.")[0]] = True

@@ -3,12 +3,13 @@
 import os
 import shutil
 from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from qrefit._dialects import Dialect, get_dialect
+from qrefit._dialects import Dialect, SGLangDialect, get_dialect
 from qrefit._errors import QrefitError
 from qrefit._export.companions import companion_files, origin_of
 from qrefit._export.destination import checked_destination, ownership, whole_or_nothing
@@ -19,6 +20,7 @@ from qrefit._manifest.inventory import refuse_quantized
 from qrefit._manifest.locate import checkpoint_shapes
 from qrefit._recipe import Recipe
 from qrefit._weights import Checkpoint, model_of
+from qrefit.engines.sglang._ignore import quantization_config as sglang_config
 
 
 def save(model: Any, recipe: Recipe, folder: str | os.PathLike[str], *, dialect: str = "compressed-tensors") -> None:
@@ -65,8 +67,7 @@ def write_checkpoint(
     extras = [Stored(name, dtype, tuple(shape)) for name, (shape, dtype) in found.items() if manifest.is_extra(name)]
     stacks = [name for name in found if name in manifest.sources and len(found[name][0]) == 3]
     shards = Shards([*_layout(manifest, dialect, [*stacks, *manifest.stacked]), *extras])
-    quantization = dialect.quantization_config(manifest, [(extra.name, extra.shape) for extra in extras])
-    companions = companion_files(manifest, quantization, origin, module)
+    companions = companion_files(manifest, _quantization_config(manifest, dialect, extras), origin, module)
 
     try:
         with whole_or_nothing(destination, shards.nbytes) as partial:
@@ -80,6 +81,15 @@ def write_checkpoint(
     except OSError as error:
         raise QrefitError(f"Cannot write {folder}: {error}. Nothing there has changed.") from error
     return manifest
+
+
+def _quantization_config(manifest: Manifest, dialect: Dialect, extras: Iterable[Stored]) -> dict[str, Any] | None:
+    # Like tied copies, extras are no entries, and the ignore list must name them all the same.
+    whole = replace(manifest, tied=manifest.tied | {extra.name: extra.shape for extra in extras})
+    if isinstance(dialect, SGLangDialect):
+        # In some models SGLang matches the list against module names of its own.
+        return sglang_config(whole, dialect)
+    return dialect.quantization_config(whole)
 
 
 def _layout(manifest: Manifest, dialect: Dialect, stacks: Iterable[str]) -> Iterator[Stored]:
