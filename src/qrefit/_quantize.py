@@ -22,17 +22,23 @@ def quantize(weight: torch.Tensor, format: str, *, scale_rule: str | None = None
 def fake_quantize(weight: torch.Tensor, format: str, *, scale_rule: str | None = None) -> torch.Tensor:
     """Bit for bit `quantize(...).dequantize(weight.dtype)`, with a straight-through gradient.
 
-    It raises what `quantize` raises. While a CUDA graph is being captured it cannot wait for the device, so there NaN
-    or infinity in the weight shows as NaN in the result.
+    It raises what `quantize` raises. Under `torch.compile` or CUDA graph capture it cannot wait for values, so there
+    NaN or infinity in the weight shows as NaN in the result.
     """
     resolved = get_format(format)
     rule = resolved.rule(scale_rule)
     _kernels.check_weight(weight, resolved, "weight")
-    if not (weight.is_meta or (weight.is_cuda and torch.cuda.is_current_stream_capturing())):
+    if _can_read(weight):
         faulty = _kernels.matrix_amax(weight).flatten().isfinite().logical_not().nonzero()
         if len(faulty):
             raise _kernels.not_finite(weight, int(faulty[0]), "weight")
     return _StraightThrough.apply(weight, resolved, rule)
+
+
+def _can_read(weight: torch.Tensor) -> bool:
+    if torch.compiler.is_compiling() or weight.is_meta:
+        return False
+    return not (weight.is_cuda and torch.cuda.is_current_stream_capturing())
 
 
 class _StraightThrough(torch.autograd.Function):

@@ -47,7 +47,7 @@ class Element:
         return self.decode(self.encode(values))
 
     def carry(self, rule: str) -> int:
-        """What to add to the bits of a float32 `amax` so that its exponent rises just when `rule` takes the next scale."""
+        """Added to the bits of a float32 `amax`, this raises its exponent just when `rule` takes the next scale."""
         if rule == "round_up":
             largest_fraction = self.largest / 2**self.max_exponent - 1
             return 2**23 - 1 - int(largest_fraction * 2**23)

@@ -61,7 +61,7 @@ class Format(ABC):
             return self.rules[0]
         if not isinstance(requested, str) or requested.lower() not in self.rules:
             raise RecipeError(
-                f"{self.name} has no scale rule {requested!r}. Use {' or '.join(self.rules)}, or leave scale_rule unset."
+                f"{self.name} has no scale rule {requested!r}. Use {' or '.join(self.rules)}, or leave it unset."
             )
         return requested.lower()
 

@@ -34,10 +34,10 @@ def launcher(device_type: str, dtype: torch.dtype) -> Launch | None:
     else:
         try:
             return importlib.import_module(MODULES[device_type]).launch
-        except (ImportError, OSError) as error:
+        except Exception as error:  # A missing package, compiler or driver: each fails in a way of its own.
             reason = f"the kernels cannot be loaded ({error})"
     warnings.warn(
-        f"qrefit quantizes on {device_type} in plain PyTorch, because {reason}. The bytes are the same, but it is slow.",
+        f"qrefit quantizes on {device_type} in plain PyTorch, because {reason}. It gives the same bytes, slowly.",
         stacklevel=2,
     )
     return None

@@ -1,12 +1,12 @@
 """A job as the compiled kernels see it: addresses, one shape and strides."""
 
-import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 import torch
 
+from qrefit._errors import QrefitError
 from qrefit._kernels.jobs import Job
 
 NATIVE_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
@@ -57,6 +57,7 @@ def job_runs(jobs: Sequence[Job], dtype: torch.dtype, out: torch.Tensor | None, 
     """The runs of all jobs that are not empty. Tensors that are not matrices count as one row."""
     base = 0 if out is None else out.data_ptr()
     slots = 0 if amax is None else amax.data_ptr()
+    device = next(tensor.device for tensor in (out, amax) if tensor is not None)
     runs = []
     for sources, data, scale, global_scale, slot, tag in jobs:
         if isinstance(sources, torch.Tensor):
@@ -66,14 +67,17 @@ def job_runs(jobs: Sequence[Job], dtype: torch.dtype, out: torch.Tensor | None, 
                 sources = sources.detach().to(dtype)
             if sources.ndim != 3:
                 sources = sources.detach().reshape(len(sources), 1, -1)
-            layout = (sources.dtype, *sources.shape[1:], *sources.stride()[1:])
+            first, (_, rows, cols), (_, row_stride, col_stride) = sources, sources.shape, sources.stride()
         else:
             if not sources or sources[0].numel() == 0:
                 continue
             if sources[0].dtype not in NATIVE_DTYPES:
                 sources = [source.detach().to(dtype) for source in sources]
-            shape = sources[0].shape
-            rows, cols = shape if len(shape) == 2 else (1, math.prod(shape))
-            layout = (sources[0].dtype, rows, cols, cols, 1)
-        runs.append(Run(sources, *layout, base + data, base + scale, base + global_scale, slots + 4 * slot, tag))
+            first = sources[0]
+            rows, cols = first.shape if first.ndim == 2 else (1, first.numel())
+            row_stride, col_stride = cols, 1
+        if (found := first.device) != device:
+            raise QrefitError(f"A tensor on {found} cannot be written to a bucket on {device}. Move it there first.")
+        results = (base + data, base + scale, base + global_scale, slots + 4 * slot, tag)
+        runs.append(Run(sources, first.dtype, rows, cols, row_stride, col_stride, *results))
     return runs

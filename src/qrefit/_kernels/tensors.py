@@ -1,23 +1,24 @@
 """Operations on one tensor. On a GPU, a CUDA graph can capture all of them but `quantize`."""
 
-import math
-
 import torch
 
 from qrefit._errors import QrefitError
 from qrefit._formats import FORMATS, Format, QuantizedTensor, get_format
 from qrefit._formats.nvfp4 import scale_per_row
 from qrefit._kernels import backends, plain
-from qrefit._kernels.buckets import measure
 from qrefit._kernels.jobs import NO_FAULT, Job, new_fault_flag
 from qrefit._kernels.runs import NATIVE_DTYPES, stack_run
-from qrefit._kernels.steps import input_step, weight_step
+from qrefit._kernels.steps import Step, input_step, weight_step
 
 
 def matrix_amax(weight: torch.Tensor, dtype: torch.dtype | None = None) -> torch.Tensor:
     """The largest magnitude of each matrix of `[..., rows, cols]` after rounding to `dtype`, as float32."""
+    stack, dtype = _stack(weight), dtype or weight.dtype
     amax = torch.zeros(weight.shape[:-2], dtype=torch.float32, device=weight.device)
-    measure([Job(_stack(weight))], dtype or weight.dtype, amax.view(-1))
+    if stack.numel() and stack.dtype in NATIVE_DTYPES and (launch := backends.launcher(amax.device.type, dtype)):
+        launch(Step("measure", dtype), [stack_run(stack, amax=amax.data_ptr())], amax.device)
+    else:
+        plain.measure([Job(stack)], dtype, amax.view(-1))
     return amax
 
 
@@ -75,7 +76,7 @@ def fake_quantize(
     dtype = dtype or weight.dtype
     if torch.compiler.is_compiling():
         return _fake_quantize_op(weight.detach(), format.name, rule, None if amax is None else amax.detach(), dtype)
-    out = torch.empty(weight.shape, dtype=dtype, device=weight.device)
+    out = torch.empty_like(weight, dtype=dtype, memory_format=torch.contiguous_format)
     if out.numel() == 0:
         return out
     stack = _stack(weight if weight.dtype in NATIVE_DTYPES else weight.detach().to(dtype))
@@ -97,10 +98,10 @@ def fake_quantize_input(
     scale = scale_per_row(x, input_scale) if format.has_global else None
     if torch.compiler.is_compiling():
         return _fake_quantize_input_op(x.detach(), format.name, scale, rule)
-    out = torch.empty(x.shape, dtype=x.dtype, device=x.device)
+    out = torch.empty_like(x, memory_format=torch.contiguous_format)
     if out.numel() == 0:
         return out
-    rows = x.detach().reshape(1, -1, x.shape[-1])
+    rows = _stack(x.detach().reshape(1, -1, x.shape[-1]))
     scale = None if scale is None else scale.reshape(-1)
     if launch := backends.launcher(x.device.type, x.dtype):
         run = stack_run(rows, out.data_ptr(), amax=_address(scale), tag=0 if scale is None else scale.stride(0))
@@ -165,18 +166,25 @@ def _check_parts(quantized: QuantizedTensor, format: Format, shape: torch.Size) 
         )
 
 
+def _check_storage(tensor: torch.Tensor) -> None:
+    if type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__ or tensor.layout != torch.strided:
+        raise QrefitError(
+            f"A {type(tensor).__name__} with layout {tensor.layout} has no plain storage to read. "
+            "Pass a dense, local tensor, such as a DTensor's full_tensor()."
+        )
+
+
 def _address(tensor: torch.Tensor | None) -> int:
     return 0 if tensor is None else tensor.data_ptr()
 
 
 def _stack(matrices: torch.Tensor) -> torch.Tensor:
     """`[..., rows, cols]` as `[count, rows, cols]`, in memory that has an address."""
-    if type(matrices).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__ or matrices.layout != torch.strided:
-        raise QrefitError(
-            f"A {type(matrices).__name__} with layout {matrices.layout} has no plain storage to read. "
-            "Pass a dense, local tensor, such as a DTensor's full_tensor()."
-        )
-    return matrices.detach().reshape(math.prod(matrices.shape[:-2]), *matrices.shape[-2:])
+    _check_storage(matrices)
+    matrices = matrices.detach()
+    if matrices.ndim == 2:
+        return matrices.unsqueeze(0)
+    return matrices if matrices.ndim == 3 else matrices.flatten(0, -3)
 
 
 def _stacked(quantized: QuantizedTensor) -> QuantizedTensor:

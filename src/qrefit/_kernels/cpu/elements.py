@@ -53,24 +53,30 @@ def _lowest_binade(element: Element) -> int:
     return 121 if element is E4M3 else 127
 
 
-def _add_step(x: Value, element: Element) -> tuple[Value, Value]:
-    """`|x|`, saturated, plus a power of two so large that the sum's last place is the element's; and that power."""
+def _saturate(x: Value, element: Element) -> tuple[Value, Value]:
+    """`|x|`, saturated, and the bits of the power of two at which its binade in the element type begins."""
     size = magnitude(x).as_float().min(element.largest)
-    binade = (size.bits() & INFINITY).max(_lowest_binade(element) << 23)
-    power = (binade + ((23 - element.mantissa_bits) << 23)).as_float()
-    return size + power, power
+    return size, (size.bits() & INFINITY).max(_lowest_binade(element) << 23)
 
 
 def round_element(x: Value, element: Element) -> Value:
-    total, power = _add_step(x, element)
-    return ((total - power).bits() | (x.bits() & SIGN)).as_float()
+    size, binade = _saturate(x, element)
+    # So large that the sum's last place is the element's, and the addition does the rounding.
+    power = (binade + ((23 - element.mantissa_bits) << 23)).as_float()
+    return ((size + power - power).bits() | (x.bits() & SIGN)).as_float()
+
+
+def encode(x: Value, element: Element) -> Value:
+    """A code in the lowest byte of each int32 lane."""
+    size, binade = _saturate(x, element)
+    shift, width = 23 - element.mantissa_bits, 8 // element.per_byte
+    # As in `round_element`, but the addend's last bits count the codes of lower binades, so the sum ends in the code.
+    addend = binade + (binade >> shift) + ((shift << 23) - (_lowest_binade(element) << element.mantissa_bits))
+    return (size + addend.as_float()).bits() | ((x.bits() >> (32 - width)) & (1 << (width - 1)))
 
 
 def store_elements(address: Value, x: Value, element: Element) -> None:
-    total, power = _add_step(x, element)
-    shift, width = 23 - element.mantissa_bits, 8 // element.per_byte
-    binades = (power.bits() >> shift) - ((_lowest_binade(element) + shift) << element.mantissa_bits)
-    codes = ((total.bits() - power.bits() + binades) | ((x.bits() & SIGN) >> (32 - width))).cast("trunc", I8)
+    codes = encode(x, element).cast("trunc", I8)
     if element.per_byte == 2:
         pairs = codes.regroup(I16, x.lanes // 2)
         codes = (pairs | (pairs >> 4)).cast("trunc", I8)

@@ -8,8 +8,9 @@ import torch
 from llvmlite import ir
 
 from qrefit._formats import FORMATS, fp8, nvfp4
-from qrefit._formats.elements import E2M1, E4M3
+from qrefit._formats.elements import E4M3
 from qrefit._kernels.cpu.elements import (
+    encode,
     load_elements,
     load_values,
     magnitude,
@@ -19,12 +20,14 @@ from qrefit._kernels.cpu.elements import (
     store_elements,
     store_values,
 )
-from qrefit._kernels.cpu.vectors import F32, I8, I32, I64, Value, fold, repeat
+from qrefit._kernels.cpu.vectors import F32, I8, I16, I32, I64, Value, fold, repeat
 from qrefit._kernels.steps import Step
 
-FLAT_TILE = 16384
+FLAT_TILE = 8192
+SCRATCH_ROW = FLAT_TILE // 16 * 4  # Bytes: one word for each block of a tile.
+SCRATCH_ROWS = 5
 # FP8 reads a tile twice, row by row: wide enough for the prefetcher, and small enough to stay in the cache.
-FP8_TILE_BLOCKS = 8
+FP8_TILE_BLOCKS = 16
 FP8_TILE_COLS = 128 * FP8_TILE_BLOCKS
 
 
@@ -48,7 +51,7 @@ class Arguments(NamedTuple):
 def lanes_for(step: Step, rows: int, cols: int) -> int:
     """The vector length: a whole block where blocks are short, and else the longest that leaves no remainder."""
     if step.format == "fp8":
-        return math.gcd(cols, 16)
+        return math.gcd(cols, 32)
     return step.width if step.format else math.gcd(rows * cols, 32)
 
 
@@ -69,16 +72,28 @@ def build(step: Step, source: torch.dtype, lanes: int) -> str:
     function.attributes.add("nounwind")
     builder = ir.IRBuilder(function.append_basic_block())
     args = Arguments(*(Value(builder, argument) for argument in function.args))
-    scratch = Value(builder, builder.ptrtoint(builder.alloca(ir.ArrayType(I32, 2 * FP8_TILE_BLOCKS)), I64))
+    scratch = Value(builder, builder.ptrtoint(builder.alloca(ir.ArrayType(I8, SCRATCH_ROWS * SCRATCH_ROW)), I64))
 
     def each_tile(index: Value) -> None:
         matrix = index // args.tiles
         tile = _Tile(step, source, lanes, args, matrix, index - matrix * args.tiles)
-        (args.peaks + index * 4).store(tile.fp8(scratch) if step.format == "fp8" else tile.flat())
+        (args.peaks + index * 4).store(tile.fp8(scratch) if step.format == "fp8" else tile.flat(scratch))
 
     repeat(args.begin, args.end, 1, each_tile)
     builder.ret_void()
     return str(module)
+
+
+def _nvfp4_scales(amax: Value, outer: Value) -> tuple[Value, Value, Value]:
+    """What values are multiplied by, the scale, and the scale's byte."""
+    wanted = (amax.as_float() / 6 / outer).max(nvfp4.SMALLEST_SCALE)
+    size = round_element(wanted, E4M3)
+    return (1 / outer) / size, size, encode(wanted, E4M3)
+
+
+def _nvfp4_input_scales(amax: Value, outer: Value) -> tuple[Value, Value, Value]:
+    size = round_element(amax.as_float() * (1 / 6) * (1 / outer), E4M3)
+    return (size.like(0) < size).where(1 / (size * outer), 0), size, encode(size, E4M3)
 
 
 class _Tile:
@@ -90,36 +105,72 @@ class _Tile:
         self.address = (args.addresses + matrix * 8).load(I64)
         self.start = matrix * args.rows * args.cols
         self.zero, self.no_peak = tile.like(0), tile.like(0, I32)
+        # BF16 magnitudes can be compared as they are stored, twice as many at once.
+        self.short = source == step.dtype == torch.bfloat16
+        self.no_peaks = tile.like(0, I16 if self.short else I32).spread(lanes)
 
-    def flat(self) -> Value:
-        """A tile of consecutive elements, one block a turn. Returns its peak."""
+    def flat(self, scratch: Value) -> Value:
+        """A tile of consecutive elements. Returns its peak.
+
+        Scales are computed sixteen blocks at a time, between one pass over the blocks and another.
+        """
+        step, args = self.step, self.args
         first = self.tile * FLAT_TILE
-        stop = (first + FLAT_TILE).min(self.args.rows * self.args.cols)
-        if not self.step.format:
-            return fold(first, stop, self.lanes, self.no_peak.spread(self.lanes), self._scan).largest_lane()
-        if self.step.op == "dequantize":
+        stop = (first + FLAT_TILE).min(args.rows * args.cols)
+        if not step.format:
+            return self._peak(fold(first, stop, self.lanes, self.no_peaks, self._scan))
+        if step.op == "dequantize":
             repeat(first, stop, self.lanes, self._dequantize_block)
             return self.no_peak
-        if self.step.format != "nvfp4":
-            block = self._mx_block
-        else:
-            block = self._nvfp4_input_block if self.step.op == "input" else self._nvfp4_blocks()
 
-        def turn(position: Value, peak: Value) -> Value:
-            x = self._load(position)
-            amax = magnitude(x).largest_lane()
-            block(position, x, amax)
+        blocks, outer = (stop - first) // self.lanes, None
+        amaxes, statics, multipliers, sizes, codes = (scratch + row * SCRATCH_ROW for row in range(SCRATCH_ROWS))
+        if step.format == "nvfp4" and step.op != "input":
+            outer = ((args.amax + self.matrix * 4).load(F32) / (448 * 6)).max(nvfp4.SMALLEST_GLOBAL_SCALE)
+            if step.op == "quantize":
+                (args.global_scale + self.matrix * 4).store(outer)
+
+        def measure(block: Value, peak: Value) -> Value:
+            position = first + block * self.lanes
+            amax = self._peak(self._magnitudes(position))
+            (amaxes + block * 4).store(amax)
+            if step.op == "input":
+                static = (args.amax + position // args.cols * args.tag * 4).load(F32)
+                (statics + block * 4).store(static.max(nvfp4.SMALLEST_GLOBAL_SCALE))
             return peak.max(amax)
 
-        return fold(first, stop, self.lanes, self.no_peak, turn)
+        def choose_scales(block: Value) -> None:
+            amax = (amaxes + block * 4).load(I32, 16)
+            if step.op == "input":
+                multiplier, size, code = _nvfp4_input_scales(amax, (statics + block * 4).load(F32, 16))
+            else:
+                multiplier, size, code = self._mx_scales(amax) if outer is None else _nvfp4_scales(amax, outer)
+            for row, values in ((multipliers, multiplier), (sizes, nan_unless_finite(size, amax)), (codes, code)):
+                (row + block * 4).store(values)
+
+        def convert(block: Value) -> None:
+            position, offset = first + block * self.lanes, block * 4
+            self._prefetch(position + FLAT_TILE)
+            if step.op == "quantize":
+                self._scale_address(position).store((codes + offset).load(I32).cast("trunc", I8))
+            scaled = self._load(position) * (multipliers + offset).load(F32)
+            second = (statics + offset).load(F32) if step.op == "input" else outer
+            self._finish(position, scaled, (sizes + offset).load(F32), second)
+
+        peak = fold(self.zero, blocks, 1, self.no_peak, measure)
+        repeat(self.zero, blocks, 16, choose_scales)
+        repeat(self.zero, blocks, 1, convert)
+        return peak
 
     def fp8(self, scratch: Value) -> Value:
-        """A row of FP8 blocks. `scratch` holds two words for each: its amax, and then its two factors."""
+        """A row of FP8 blocks. Returns its peak."""
         args, step, height = self.args, self.step, _fp8_height(self.step)
         across, per_row = (args.cols + (FP8_TILE_COLS - 1)) // FP8_TILE_COLS, (args.cols + 127) // 128
         strip = self.tile // across
         top, left = strip * height, (self.tile - strip * across) * FP8_TILE_COLS
         blocks = (per_row - left // 128).min(FP8_TILE_BLOCKS)
+        to_next = (left + FP8_TILE_COLS < args.cols).where(left.like(FP8_TILE_COLS), args.cols * height - left)
+        sizes, factors, peaks = (scratch + row * SCRATCH_ROW for row in range(3))
         scales = args.scale + ((self.matrix * ((args.rows + 127) // 128) + strip) * per_row + left // 128) * 4
 
         def each_span(body: Callable[[Value, Value, Value], None]) -> None:
@@ -135,24 +186,24 @@ class _Tile:
             repeat(first, stop, self.lanes, lambda at: self._store(at, self._load_elements(at) * size))
 
         def measure(block: Value, first: Value, stop: Value) -> None:
-            slot = scratch + block * 8
-            slot.store(fold(first, stop, self.lanes, slot.load(I32).spread(self.lanes), self._scan).largest_lane())
+            slot = peaks + block * (4 * self.lanes)
+            slot.store(fold(first, stop, self.lanes, slot.load(self.no_peaks.element, self.lanes), self._scan))
 
         def choose_scale(block: Value, peak: Value) -> Value:
-            slot = scratch + block * 8
-            amax = slot.load(I32)
+            amax = self._peak((peaks + block * (4 * self.lanes)).load(self.no_peaks.element, self.lanes))
             size, factor = self._fp8_factors(amax)
             if step.op == "quantize":
                 (scales + block * 4).store(size)
-            slot.store(nan_unless_finite(size, amax))
-            (slot + 4).store(factor)
+            (sizes + block * 4).store(nan_unless_finite(size, amax))
+            (factors + block * 4).store(factor)
             return peak.max(amax)
 
         def convert(block: Value, first: Value, stop: Value) -> None:
-            size, factor = (scratch + block * 8).load(F32), (scratch + block * 8 + 4).load(F32)
+            size, factor = (sizes + block * 4).load(F32), (factors + block * 4).load(F32)
             divides = step.carry < 0 and step.op != "input"
 
             def turn(position: Value) -> None:
+                self._prefetch(position + to_next)
                 x = self._load(position)
                 self._finish(position, x / factor if divides else x * factor, size)
 
@@ -161,7 +212,7 @@ class _Tile:
         if step.op == "dequantize":
             each_span(dequantize)
             return self.no_peak
-        scratch.store(self.no_peak.spread(2 * FP8_TILE_BLOCKS))
+        repeat(self.zero, blocks, 1, lambda block: (peaks + block * (4 * self.lanes)).store(self.no_peaks))
         each_span(measure)
         peak = fold(self.zero, blocks, 1, self.no_peak, choose_scale)
         each_span(convert)
@@ -179,40 +230,25 @@ class _Tile:
         return size, size
 
     def _scan(self, position: Value, peaks: Value) -> Value:
-        x = self._load(position)
         if self.step.op == "copy":
-            self._store(position, x)
-        return peaks.max(magnitude(x))
+            self._store(position, self._load(position))
+        return peaks.max(self._magnitudes(position))
 
-    def _mx_block(self, position: Value, x: Value, amax: Value) -> None:
+    def _magnitudes(self, position: Value) -> Value:
+        if self.short:
+            return (self.address + position * 2).load(I16, self.lanes) & 0x7FFF
+        return magnitude(self._load(position))
+
+    def _peak(self, magnitudes: Value) -> Value:
+        """The largest of `_magnitudes`, as the bits of a float32."""
+        largest = magnitudes.largest_lane()
+        return largest.cast("zext", I32) << 16 if self.short else largest
+
+    def _mx_scales(self, amax: Value) -> tuple[Value, Value, Value]:
+        """What values are multiplied by, the scale, and the scale's byte."""
         exponent = self._exponent(amax)
-        if self.step.op == "quantize":
-            self._scale_address(position).store(exponent.cast("trunc", I8))
         divisor = (exponent < 1).where(exponent.like(self.step.at_zero), exponent)
-        multiplier = ((exponent.like(254) - divisor) << 23).as_float()
-        self._finish(position, x * multiplier, nan_unless_finite(power_of_two(exponent), amax))
-
-    def _nvfp4_blocks(self) -> Callable[[Value, Value, Value], None]:
-        outer = ((self.args.amax + self.matrix * 4).load(F32) / (448 * 6)).max(nvfp4.SMALLEST_GLOBAL_SCALE)
-        inverse = 1 / outer
-        if self.step.op == "quantize":
-            (self.args.global_scale + self.matrix * 4).store(outer)
-
-        def block(position: Value, x: Value, amax: Value) -> None:
-            wanted = (amax.as_float() / 6 / outer).max(nvfp4.SMALLEST_SCALE)
-            size = round_element(wanted, E4M3)
-            if self.step.op == "quantize":
-                store_elements(self._scale_address(position), wanted, E4M3)
-            self._finish(position, x * (inverse / size), nan_unless_finite(size, amax), outer)
-
-        return block
-
-    def _nvfp4_input_block(self, position: Value, x: Value, amax: Value) -> None:
-        static = self.args.amax + position // self.args.cols * self.args.tag * 4
-        outer = static.load(F32).max(nvfp4.SMALLEST_GLOBAL_SCALE)
-        size = round_element(amax.as_float() * (1 / 6) * (1 / outer), E4M3)
-        multiplier = (size.like(0) < size).where(1 / (size * outer), 0)
-        self._store(position, round_element(x * multiplier, E2M1) * nan_unless_finite(size, amax) * outer)
+        return ((exponent.like(254) - divisor) << 23).as_float(), power_of_two(exponent), exponent
 
     def _dequantize_block(self, position: Value) -> None:
         values, scale = self._load_elements(position), self._scale_address(position)
@@ -235,6 +271,9 @@ class _Tile:
 
     def _scale_address(self, position: Value) -> Value:
         return self.args.scale + (self.start + position) // self.lanes
+
+    def _prefetch(self, position: Value) -> None:
+        (self.address + position * self.source.itemsize).prefetch()
 
     def _load(self, position: Value) -> Value:
         return load_values(self.address + position * self.source.itemsize, self.lanes, self.source, self.step.dtype)

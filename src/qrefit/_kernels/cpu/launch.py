@@ -48,7 +48,7 @@ def launch(step: Step, runs: Sequence[Run], device: torch.device, fault: torch.T
 
     for work in works:
         if step.op == "measure":
-            slots = np.frombuffer((ctypes.c_int32 * len(work.peaks)).from_address(work.run.amax), np.int32)
+            slots = np.asarray((ctypes.c_int32 * len(work.peaks)).from_address(work.run.amax))
             np.maximum(slots, work.peaks.max(axis=1), out=slots)
         elif fault is not None and work.peaks.max() >= INFINITY:
             fault.clamp_(max=work.run.tag + int(np.argmax(work.peaks.max(axis=1) >= INFINITY)))

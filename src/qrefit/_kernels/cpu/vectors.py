@@ -70,9 +70,9 @@ class Value:
         return (right < left).where(right, left)
 
     def largest_lane(self) -> Value:
-        """Of an int32 vector."""
-        name, module = f"llvm.vector.reduce.smax.v{self.lanes}i32", self.builder.module
-        reduce = module.globals.get(name) or ir.Function(module, ir.FunctionType(I32, [self.llvm.type]), name)
+        """Of integers that are not negative."""
+        name = f"llvm.vector.reduce.umax.v{self.lanes}{self.element}"
+        reduce = self._intrinsic(name, ir.FunctionType(self.element, [self.llvm.type]))
         return self._new(self.builder.call(reduce, [self.llvm]))
 
     def load(self, element: ir.Type, lanes: int = 0) -> Value:
@@ -81,6 +81,11 @@ class Value:
 
     def store(self, value: Value) -> None:
         self.builder.store(value.llvm, self._pointer(value.llvm.type), align=1)
+
+    def prefetch(self) -> None:
+        """Start reading this address into the second-level cache. It need not be valid."""
+        signature = ir.FunctionType(ir.VoidType(), [I8.as_pointer(), I32, I32, I32])
+        self.builder.call(self._intrinsic("llvm.prefetch.p0", signature), [self._pointer(I8), I32(0), I32(2), I32(1)])
 
     def __add__(self, other: Value | float) -> Value:
         return self._apply("add", "fadd", other)
@@ -120,6 +125,9 @@ class Value:
 
     def _new(self, llvm: Any) -> Value:
         return Value(self.builder, llvm)
+
+    def _intrinsic(self, name: str, signature: ir.FunctionType) -> ir.Function:
+        return self.builder.module.globals.get(name) or ir.Function(self.builder.module, signature, name)
 
     def _pointer(self, pointee: ir.Type) -> Any:
         return self.builder.inttoptr(self.llvm, pointee.as_pointer())

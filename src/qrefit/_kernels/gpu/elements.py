@@ -4,6 +4,9 @@
 used, which older GPUs and Triton's interpreter also have. Kernels are compiled without fusing multiplies and adds.
 """
 
+# Triton reads annotations as its own types, so tensors carry none.
+# mypy: allow-untyped-defs, allow-incomplete-defs
+
 import triton
 import triton.language as tl
 
@@ -24,8 +27,7 @@ def from_bits(x):
 def widen(x):
     if x.dtype == tl.bfloat16:
         return from_bits(x.to(tl.int16, bitcast=True).to(tl.int32) << 16)
-    else:
-        return x.to(tl.float32)
+    return x.to(tl.float32)
 
 
 @triton.jit
@@ -33,8 +35,7 @@ def narrow(x, DTYPE: tl.constexpr, NATIVE: tl.constexpr):
     if tl.bfloat16 == DTYPE and not NATIVE:
         rounded = (bits(x) + 0x7FFF + ((bits(x) >> 16) & 1)) >> 16
         return tl.where(x == x, rounded, 0x7FC0).to(tl.int16).to(tl.bfloat16, bitcast=True)
-    else:
-        return x.to(DTYPE)
+    return x.to(DTYPE)
 
 
 @triton.jit
@@ -44,11 +45,10 @@ def _larger(a, b):
 
 @triton.jit
 def largest(x, AXIS: tl.constexpr, NATIVE: tl.constexpr):
-    """The largest magnitude along an axis, or NaN if there is one."""
+    """The largest magnitude along an axis, or along all for None; NaN if there is one."""
     if NATIVE:
         return tl.reduce(tl.abs(x), AXIS, _larger)
-    else:
-        return from_bits(tl.max(bits(x) & 0x7FFFFFFF, AXIS))
+    return from_bits(tl.max(bits(x) & 0x7FFFFFFF, AXIS))
 
 
 @triton.jit
@@ -68,7 +68,7 @@ def constant(value: tl.constexpr):
 
 @triton.jit
 def divide(x, divisor, NATIVE: tl.constexpr):
-    """IEEE division of many values by one positive, normal number, for quotients that an element type can tell apart."""
+    """IEEE division of many values by one positive, normal number, exact wherever an element type could tell."""
     if NATIVE:
         # With the correctly rounded reciprocal, one correction step gives the correctly rounded quotient. A tiny
         # divisor is lifted first, or the remainder would underflow. The signs are arranged so that -0 stays -0.
@@ -78,8 +78,18 @@ def divide(x, divisor, NATIVE: tl.constexpr):
         quotient = x * (reciprocal * lift)
         excess = tl.fma(quotient, divisor, x * (lift * -1.0))
         return tl.fma(excess, reciprocal * -1.0, quotient)
-    else:
-        return tl.div_rn(x, divisor)
+    return tl.div_rn(x, divisor)
+
+
+@triton.jit
+def divide_by_e4m3(x, divisor, NATIVE: tl.constexpr):
+    """IEEE division of a positive number by a normal E4M3 value, without the branch of a general division."""
+    if NATIVE:
+        # A quotient by four significant bits is never near a rounding boundary, so a rough reciprocal will do.
+        reciprocal = tl.inline_asm_elementwise("rcp.approx.ftz.f32 $0, $1;", "=f,f", [divisor], tl.float32, True, 1)
+        quotient = x * reciprocal
+        return tl.fma(tl.fma(quotient * -1.0, divisor, x), reciprocal, quotient)
+    return tl.div_rn(x, divisor)
 
 
 @triton.jit
@@ -95,29 +105,26 @@ def _add_step(x, FP4: tl.constexpr):
 def round_element(x, FP4: tl.constexpr, NATIVE: tl.constexpr):
     if NATIVE and not FP4:
         return x.to(tl.float8e4nv).to(tl.float32)
-    else:
-        total, power = _add_step(x, FP4)
-        return from_bits(bits(total - power) | (bits(x) & -0x80000000))
+    total, power = _add_step(x, FP4)
+    return from_bits(bits(total - power) | (bits(x) & -0x80000000))
 
 
 @triton.jit
 def encode_e4m3(x, NATIVE: tl.constexpr):
     if NATIVE:
         return x.to(tl.float8e4nv).to(tl.uint8, bitcast=True)
-    else:
-        total, power = _add_step(x, False)
-        code = bits(total) - bits(power) + (bits(power) >> 20) - (141 << 3)
-        return (code | ((bits(x) >> 24) & 0x80)).to(tl.uint8)
+    total, power = _add_step(x, False)
+    code = bits(total) - bits(power) + (bits(power) >> 20) - (141 << 3)
+    return (code | ((bits(x) >> 24) & 0x80)).to(tl.uint8)
 
 
 @triton.jit
 def decode_e4m3(code, NATIVE: tl.constexpr):
     if NATIVE:
         return code.to(tl.float8e4nv, bitcast=True).to(tl.float32)
-    else:
-        code = code.to(tl.int32)
-        value = from_bits(((code & 0x7F) << 20) | ((code & 0x80) << 24)) * 2.0**120
-        return from_bits(tl.where((code & 0x7F) == 0x7F, 0x7FC00000, bits(value)))
+    code = code.to(tl.int32)
+    value = from_bits(((code & 0x7F) << 20) | ((code & 0x80) << 24)) * 2.0**120
+    return from_bits(tl.where((code & 0x7F) == 0x7F, 0x7FC00000, bits(value)))
 
 
 @triton.jit
@@ -125,10 +132,14 @@ def _ramp(x, slope, START: tl.constexpr, NATIVE: tl.constexpr):
     """`|x| * slope - START`, clamped to [0, 1]: one instruction."""
     if NATIVE:
         return tl.inline_asm_elementwise(
-            "fma.rn.sat.f32 $0, $1, $2, $3;", "=f,f,f,f", [tl.abs(x), slope, constant(-START)], tl.float32, True, 1
+            "{.reg .f32 a; abs.f32 a, $1; fma.rn.sat.f32 $0, a, $2, $3;}",
+            "=f,f,f,f",
+            [x, slope, constant(-START)],
+            tl.float32,
+            True,
+            1,
         )
-    else:
-        return tl.minimum(tl.maximum(tl.abs(x) * slope - START, 0.0), 1.0)
+    return tl.minimum(tl.maximum(tl.abs(x) * slope - START, 0.0), 1.0)
 
 
 @triton.jit

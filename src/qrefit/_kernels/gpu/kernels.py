@@ -3,6 +3,9 @@
 Every tensor arrives as an address, whether from the table or, for a single stack, as an argument.
 """
 
+# Triton reads annotations as its own types, so tensors carry none.
+# mypy: allow-untyped-defs, allow-incomplete-defs
+
 import triton
 import triton.language as tl
 
@@ -14,6 +17,7 @@ from qrefit._kernels.gpu.elements import (
     decode_e2m1,
     decode_e4m3,
     divide,
+    divide_by_e4m3,
     encode_e2m1,
     encode_e4m3,
     from_bits,
@@ -55,7 +59,7 @@ def _square(
         values = decode_e4m3(tl.load(source + offsets, mask=mask), NATIVE) * tl.load(scale)
     else:
         x = load_rounded(source + offsets, mask, DTYPE, NATIVE)
-        amax = largest(tl.reshape(x, (128 * 128,), can_reorder=True), 0, NATIVE)
+        amax = largest(x, None, NATIVE)
         if CARRY < 0:
             size = tl.maximum(tl.div_rn(amax, constant(448.0)), constant(FP8_SMALLEST_SCALE))
             x = divide(x, size, NATIVE)
@@ -137,7 +141,7 @@ def _rows(
     else:
         x = load_rounded(source + offsets, mask, DTYPE, NATIVE)
         if OP == "measure" or OP == "copy":
-            amax = largest(tl.reshape(x, (SIZE,), can_reorder=True), 0, NATIVE)
+            amax = largest(x, None, NATIVE)
             values = x
         else:
             amax = largest(x, 1, NATIVE)
@@ -160,10 +164,10 @@ def _rows(
             outer = tl.div_rn(tl.load(pointer(amax_slot, tl.float32, 4) + matrix), constant(448.0 * 6))
             outer = tl.maximum(outer, NVFP4_SMALLEST_GLOBAL_SCALE, propagate_nan=tl.PropagateNan.ALL)
             # The upper bound changes no result, and keeps `divide` finite when a given amax is too small.
-            sixth = tl.minimum(divide(amax, constant(6.0), NATIVE), outer * 512.0)
+            sixth = tl.minimum(divide_by_e4m3(amax, constant(6.0), NATIVE), outer * 512.0)
             code = encode_e4m3(tl.maximum(divide(sixth, outer, NATIVE), NVFP4_SMALLEST_SCALE), NATIVE)
             size = decode_e4m3(code, NATIVE)
-            x *= tl.div_rn(tl.div_rn(constant(1.0), outer), size)[:, None]
+            x *= divide_by_e4m3(tl.div_rn(constant(1.0), outer), size, NATIVE)[:, None]
             power = constant(1.0)
         else:
             exponent = _exponent(amax, CARRY, FP4)

@@ -2,11 +2,12 @@
 
 import functools
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 import triton.language as tl
+from triton.runtime import driver
 
 from qrefit._kernels.gpu.kernels import process
 from qrefit._kernels.gpu.tiles import RECORD
@@ -31,7 +32,8 @@ class Tuning(NamedTuple):
 TUNINGS = {
     "measure": Tuning(16384, 8),
     "copy": Tuning(4096, 4),
-    "quantize": Tuning(8192, 4),
+    "quantize": Tuning(4096, 4),
+    "quantize nvfp4": Tuning(2048, 1),
     "fake": Tuning(4096, 4),
     "input": Tuning(4096, 4),
     "dequantize": Tuning(4096, 4),
@@ -39,6 +41,12 @@ TUNINGS = {
     "strided": Tuning(4096, 8),
 }
 STRIDED_HEIGHT = 32
+
+# Triton takes longer to find a compiled kernel from its arguments than a small kernel takes to run.
+_compiled: dict[tuple[object, ...], tuple[Any, tuple[object, ...]]] = {}
+
+if torch.cuda.is_initialized():
+    driver.active.get_current_target()  # Fails here, where the definition can take over, if Triton has no C compiler.
 
 
 @functools.cache
@@ -84,8 +92,11 @@ def _height(step: Step, run: Run, address_bits: int) -> int:
     return STRIDED_HEIGHT if run.rows >= STRIDED_HEIGHT else 1
 
 
+@functools.cache
 def _tuning(step: Step, height: int) -> Tuning:
-    return TUNINGS["square" if not step.width else "strided" if height else step.op]
+    if not step.width or height:
+        return TUNINGS["strided" if step.width else "square"]
+    return TUNINGS.get(f"{step.op} {step.format}") or TUNINGS[step.op]
 
 
 def _tiles(step: Step, run: Run, height: int) -> int:
@@ -114,18 +125,25 @@ def _upload_table(
     return table.to(device, non_blocking=True), programs
 
 
-def constants(step: Step, source: torch.dtype, height: int, table: bool, native: bool) -> tuple[object, ...]:
-    """The kernel's compile-time arguments."""
-    return (
+def specialization(
+    step: Step, source: torch.dtype, height: int, table: bool, native: bool
+) -> tuple[tuple[object, ...], dict[str, object]]:
+    """The kernel's compile-time arguments, and the compiler's options."""
+    size, warps = _tuning(step, height)
+    constants = (
         table, step.op, step.format, step.carry, step.at_zero, TYPES[source], TYPES[step.dtype],
-        step.width, _tuning(step, height).size, height, native,
+        step.width, size, height, native,
     )  # fmt: skip
+    return constants, {"num_warps": warps, "enable_fp_fusion": False}
 
 
 def _start(step: Step, source: torch.dtype, height: int, device: torch.device, programs: int, *scalars: int) -> None:
-    process[(programs,)](
-        *scalars,
-        *constants(step, source, height, scalars[0] != 0, has_native_instructions(device)),
-        num_warps=_tuning(step, height).warps,
-        enable_fp_fusion=False,
-    )
+    variant = (step, source, height, scalars[0] != 0, has_native_instructions(device))
+    if known := _compiled.get((variant, device)):
+        kernel, constants = known
+        kernel[programs, 1, 1](*scalars, *constants)
+        return
+    constants, options = specialization(*variant)
+    kernel = process[(programs,)](*scalars, *constants, **options)
+    if kernel is not None:  # The interpreter compiles nothing.
+        _compiled[variant, device] = (kernel, constants)

@@ -4,6 +4,9 @@ A launch has one program for each tile of each matrix. Its table holds a record 
 one address for each matrix. Offsets between tiles have 64 bits.
 """
 
+# Triton reads annotations as its own types, so tensors carry none.
+# mypy: allow-untyped-defs, allow-incomplete-defs
+
 import triton
 import triton.language as tl
 
