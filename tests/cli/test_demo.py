@@ -50,8 +50,8 @@ def test_the_engine_learns_the_answer():
     result = demo("--json")
     assert result.exit_code == 0, result.output
     report = json.loads(result.stdout)
-    assert "newest weights" not in report["answer_before"]
-    assert "newest weights" in report["answer_after"]
-    assert [step["version"] for step in report["steps"]] == [1, 2, 3, 4]
+    assert "a running engine" not in report["answer_before"]
+    assert "a running engine" in report["answer_after"]
+    assert [step["version"] for step in report["steps"]] == [1, 2, 3, 4, 5]
     assert 0 < report["steps"][0]["k3"] < report["steps"][0]["k3_stale"]
-    assert (report["failed_sync"]["version"], report["failed_sync"]["rolled_back"]) == (4, True)
+    assert (report["failed_sync"]["version"], report["failed_sync"]["rolled_back"]) == (5, True)

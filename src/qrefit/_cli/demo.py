@@ -17,7 +17,7 @@ DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 def demo(
     model: Annotated[str, typer.Option(metavar="MODEL", help="A checkpoint's folder, or a hub id.")] = DEFAULT_MODEL,
-    steps: Annotated[int, typer.Option(min=1, max=1000, help="Training steps, each followed by a sync.")] = 4,
+    steps: Annotated[int, typer.Option(min=1, max=1000, help="Training steps, each followed by a sync.")] = 5,
     recipe: RecipeFile = None,
     linear: Linear = None,
     moe: Moe = None,
