@@ -11,6 +11,7 @@ import qrefit
 from qrefit import Recipe
 from tests.tiny_models import tiny_model
 
+pytest.importorskip("compressed_tensors", minversion="0.21")  # Engines pin releases that cannot read all formats.
 convert = pytest.importorskip("compressed_tensors.entrypoints.convert")
 
 FUSED = [("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj")]
