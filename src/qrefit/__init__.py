@@ -16,6 +16,9 @@ if TYPE_CHECKING:
     from qrefit._link import SyncReport as SyncReport
     from qrefit._link.connect import connect as connect
     from qrefit._mismatch.k3 import k3 as k3
+    from qrefit._qat import calibrate as calibrate
+    from qrefit._qat import disable_qat as disable_qat
+    from qrefit._qat import enable_qat as enable_qat
     from qrefit._quantize import fake_quantize as fake_quantize
     from qrefit._quantize import quantize as quantize
     from qrefit._recipe import Recipe as Recipe
@@ -32,7 +35,10 @@ _HOMES = {
     "RecipeError": "_errors",
     "SyncError": "_errors",
     "SyncReport": "_link",
+    "calibrate": "_qat",
     "connect": "_link",
+    "disable_qat": "_qat",
+    "enable_qat": "_qat",
     "export": "_export",
     "fake_quantize": "_quantize",
     "k3": "_mismatch.k3",

@@ -1,6 +1,6 @@
 """Exports a stream that comes with no configuration. Each tensor is judged by its name and shape when it arrives."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import reduce
 from typing import NamedTuple
@@ -18,6 +18,7 @@ from qrefit._manifest.inventory import MASTER_DTYPES, expert_sizes, refuse_quant
 from qrefit._weights import unwrap_name
 
 Pair = tuple[str, torch.Tensor]
+Scales = Mapping[str, torch.Tensor]
 
 # Stacked experts are worked through in slices of about this size, so that no full-size copy is made.
 _SLICE_BYTES = 64 << 20
@@ -29,22 +30,24 @@ class _Run(NamedTuple):
     values: torch.Tensor  # [count, ...], in the entry's dtype.
 
 
-def export_stream(pairs: Iterable[Pair], chooser: Chooser, dialect: Dialect) -> Iterator[Pair]:
+def export_stream(pairs: Iterable[Pair], chooser: Chooser, dialect: Dialect, input_scales: Scales) -> Iterator[Pair]:
     """Holds nothing back but the matrices that wait for others with which they share a global scale."""
     waiting: dict[tuple[str, int], list[_Run]] = {}
     for runs in _arrivals(pairs, chooser):
         entry, first, values = runs[0]
         if runs[1:] or not (entry.group and entry.format and FORMATS[entry.format].has_global):
-            yield from _spelled(runs, dialect)
+            yield from _spelled(runs, dialect, input_scales)
             continue
         for index, matrix in enumerate(values.split(1), first):
             group = waiting.setdefault((entry.group, index), [])
             if len(group) + 1 < len(naming.fusion_of(entry.name)[1]):
                 group.append(_Run(entry, index, matrix.clone()))  # The source may reuse its memory.
             else:
-                yield from _spelled([*waiting.pop((entry.group, index)), _Run(entry, index, matrix)], dialect)
+                yield from _spelled(
+                    [*waiting.pop((entry.group, index)), _Run(entry, index, matrix)], dialect, input_scales
+                )
     for group in waiting.values():
-        yield from _spelled(group, dialect)
+        yield from _spelled(group, dialect, input_scales)
     chooser.finish()
 
 
@@ -89,7 +92,7 @@ def _compute_dtype(name: str, tensor: torch.Tensor) -> torch.dtype:
     return tensor.dtype
 
 
-def _spelled(runs: Sequence[_Run], dialect: Dialect) -> Iterator[Pair]:
+def _spelled(runs: Sequence[_Run], dialect: Dialect, input_scales: Scales) -> Iterator[Pair]:
     """The checkpoint tensors of runs that share their global scales, if their format has any."""
     first_format = runs[0].entry.format
     amax = None
@@ -99,12 +102,12 @@ def _spelled(runs: Sequence[_Run], dialect: Dialect) -> Iterator[Pair]:
             _check_finite(run, peak)
         amax = reduce(torch.maximum, (peak.to(peaks[0].device) for peak in peaks))
     for run in runs:
-        stacks = dialect.spell(replace(run.entry, count=len(run.values)), _parts(run, amax))
+        stacks = dialect.spell(replace(run.entry, count=len(run.values)), _parts(run, amax, input_scales))
         for name, tensor in members(stacks, run.first):
             yield name, tensor.clone(memory_format=torch.contiguous_format)
 
 
-def _parts(run: _Run, amax: torch.Tensor | None) -> dict[str, torch.Tensor]:
+def _parts(run: _Run, amax: torch.Tensor | None, input_scales: Scales) -> dict[str, torch.Tensor]:
     entry, values = run.entry, run.values
     if entry.format is None:
         _check_finite(run, values)
@@ -117,7 +120,8 @@ def _parts(run: _Run, amax: torch.Tensor | None) -> dict[str, torch.Tensor]:
     parts = {"data": quantized.data, "scale": quantized.scale}
     if quantized.global_scale is not None:
         parts["global_scale"] = quantized.global_scale
-        parts["input_scale"] = torch.full_like(quantized.global_scale, DEFAULT_INPUT_SCALE)
+        input_scale = float(input_scales.get(entry.name, DEFAULT_INPUT_SCALE))
+        parts["input_scale"] = torch.full_like(quantized.global_scale, input_scale)
     return parts
 
 

@@ -49,7 +49,8 @@ def export(
     if config is None:
         for format in filter(None, (recipe.linear, recipe.moe)):
             spelling.spelling(format)
-        return export_stream(named_tensors(weights).items, chooser, spelling)
+        named = named_tensors(weights)
+        return export_stream(named.items, chooser, spelling, named.input_scales)
     manifest = resolve_source(config, recipe)
     for format in {entry.format for entry in manifest.entries if entry.format}:
         spelling.spelling(format)
@@ -73,15 +74,17 @@ def resolve_source(model: Any, recipe: Recipe) -> Manifest:
 def checkpoint_tensors(manifest: Manifest, weights: Any, dialect: Dialect) -> Iterator[Pair]:
     """The manifest's tensors and the source's extras. Each is valid until the next is asked for."""
     extras: list[Pair] = []
-    if not isinstance(weights, Mapping | torch.nn.Module | list | tuple):
-        weights = _set_extras_aside(manifest, named_tensors(weights).items, extras)
+    streamed = not isinstance(weights, Mapping | torch.nn.Module | list | tuple)
+    if streamed:
+        named = named_tensors(weights)
+        weights = named._replace(items=_set_extras_aside(manifest, named.items, extras))
     for entry, first, parts in quantized_runs(manifest, weights, bucket_bytes=BUCKET_BYTES):
         yield from members(dialect.spell(entry, parts), first)
         while extras:
             yield extras.pop(0)
     if isinstance(weights, Mapping):
         yield from ((name, weights[name]) for name in weights if manifest.is_extra(name))
-    elif isinstance(weights, list | tuple):
+    elif isinstance(weights, list | tuple) and not streamed:
         yield from ((name, tensor) for name, tensor in weights if manifest.is_extra(name))
     yield from extras
 

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from qrefit._errors import QrefitError, SyncError
+from qrefit._link.agreement import Agreement
 from qrefit._link.attempt import Attempt
 from qrefit._link.channel import Channel
 from qrefit._link.replica import Replica
@@ -32,6 +33,7 @@ class Link:
         self._sender = Sender(self._manifest)
         self._channel = Channel(self._sender, bucket_bytes, transport)
         self._terms = terms | {"digest": self._manifest.digest}
+        self._agreement = Agreement(replicas)
         self._busy = threading.Lock()
         self._finalizer = weakref.finalize(self, _close, self._channel, replicas)
         self._finalizer.atexit = False  # By then an engine in this process may be gone, and would never reply.
@@ -50,7 +52,9 @@ class Link:
             raise SyncError("This link is busy with another sync. Wait for it to return.")
         try:
             attempt = Attempt(self._replicas, self._channel, self._sender, self._terms | {"verify": verify})
-            attempt.run(weights, version)
+            handover = self._agreement.open(weights, verify=verify)
+            attempt.run(handover, version)
+            self._agreement.commit(handover)
             return attempt
         finally:
             self._busy.release()

@@ -13,6 +13,7 @@ from qrefit._formats import FORMATS
 from qrefit._kernels.jobs import NO_FAULT, Job, new_fault_flag
 from qrefit._manifest.entry import ALIGNMENT, DEFAULT_INPUT_SCALE, Entry
 from qrefit._sender.collector import Index, Run
+from qrefit._weights.scales import scale_for
 
 
 @dataclass(slots=True)
@@ -127,7 +128,7 @@ class Packer:
                 _kernels.quantize_into(out, alike, FORMATS[format], rule, dtype, fault, amax)
 
     def _write_input_scale(self, entry: Entry, first: int, target: torch.Tensor) -> None:
-        scale = self._input_scales.get(entry.name)
+        scale = scale_for(self._input_scales, entry.name)
         if scale is None:
             target.fill_(DEFAULT_INPUT_SCALE)
         else:

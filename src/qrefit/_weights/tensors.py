@@ -10,8 +10,10 @@ from torch import nn
 from qrefit._errors import QrefitError
 from qrefit._weights.checkpoint import Checkpoint
 from qrefit._weights.derived import is_sharded, whole
+from qrefit._weights.handover import Handover
 from qrefit._weights.modules import Found, model_of, walk
 from qrefit._weights.names import refuse_ingredient
+from qrefit._weights.scales import OWNER, STATE_KEY, is_state
 
 Pair = tuple[str, torch.Tensor]
 
@@ -25,22 +27,37 @@ class NamedTensors(NamedTuple):
     items: Iterable[Pair]
     borrowed: bool  # A tensor may change, or should be let go, once the next is asked for.
     input_scales: dict[str, torch.Tensor]  # NVFP4 activation scales by `Entry.name`: float32, [count] or [].
+    # A stream's are there once its first tensor has been read.
 
 
 def named_tensors(weights: Any) -> NamedTensors:
     """The tensors that `weights` computes with. Adapters are merged and shards gathered, one tensor at a time."""
+    if isinstance(weights, NamedTensors):
+        return weights
+    handover = weights if isinstance(weights, Handover) else Handover(weights)
+    weights = handover.weights
     if isinstance(weights, nn.Module):
-        return _of_module(weights)
-    if isinstance(weights, Checkpoint):
-        return NamedTensors(iter(weights.items()), False, {})
+        return _of_module(weights, handover)
+    if isinstance(weights, Mapping) and not isinstance(weights, dict):
+        # Its tensors are read when they are asked for, and its scales are needed first.
+        names = sorted(weights, key=lambda name: not is_state(str(name)))
+        pairs: Iterable[Any] = ((name, weights[name]) for name in names)
+        if isinstance(weights, Checkpoint):
+            if names and is_state(names[0]):
+                return NamedTensors(handover.sift(pairs), False, handover.scales)
+            return NamedTensors(iter(weights.items()), False, {})
+    else:
+        pairs = weights.items() if isinstance(weights, dict) else weights
     if isinstance(weights, str | bytes | PathLike | torch.Tensor) or not isinstance(weights, Iterable):
         raise QrefitError(f"{_EXPECTED}, not a {type(weights).__name__}.")
-    pairs = weights.items() if isinstance(weights, Mapping) else weights
     if isinstance(weights, dict | list | tuple):
-        checked = [_checked(pair) for pair in pairs]
+        pairs = checked = [_checked(pair) for pair in pairs]
+        for place in [place for place, (name, _) in enumerate(checked) if name.endswith(STATE_KEY)][:1]:
+            handover.take_tensor(checked.pop(place)[1], (tensor for _, tensor in checked))
         if not any(type(tensor) not in _PLAIN and is_sharded(tensor) for _, tensor in checked):
-            return NamedTensors(checked, False, {})
-    return NamedTensors(((name, whole(tensor)) for name, tensor in map(_checked, pairs)), True, {})
+            return NamedTensors(checked, False, handover.scales)
+    items = ((name, whole(tensor)) for name, tensor in handover.sift(map(_checked, pairs)))
+    return NamedTensors(items, True, handover.scales)
 
 
 def _checked(pair: Any) -> Pair:
@@ -56,14 +73,18 @@ def _checked(pair: Any) -> Pair:
     return name, tensor
 
 
-def _of_module(module: nn.Module) -> NamedTensors:
+def _of_module(module: nn.Module, handover: Handover) -> NamedTensors:
     found: list[Any] = walk(module, "", [])
-    ties = getattr(model_of(module), "all_tied_weights_keys", None)
+    model = model_of(module)
+    if (owner := getattr(model, OWNER, None)) is not None:
+        found = [(name, value) for name, value in found if not is_state(name)]
+        handover.take(owner.state(), owner, module.parameters())
+    ties = getattr(model, "all_tied_weights_keys", None)
     stored = all(type(value) in _PLAIN and not value.is_meta for _, value in found)
     items = found if stored else _computed(found)
     if ties:
         items = _still_tied(items, ties)
-    return NamedTensors(list(items) if stored else items, not stored, {})
+    return NamedTensors(list(items) if stored else items, not stored, handover.scales)
 
 
 def _computed(found: list[Found]) -> Iterator[Pair]:

@@ -1,0 +1,77 @@
+"""Compares a trainer's QAT with what its engines compute."""
+
+import warnings
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+from qrefit._errors import SyncError
+from qrefit._link.replica import Replica
+from qrefit._recipe import Recipe
+from qrefit._weights import model_of
+from qrefit._weights.handover import Handover
+from qrefit._weights.scales import QAT
+
+
+class Agreement:
+    """One for each link. It says each thing once."""
+
+    def __init__(self, replicas: Sequence[Replica]) -> None:
+        self._replicas = replicas
+        self._checked: set[tuple[Recipe, frozenset[str]]] = set()
+        self._warned: set[str] = set()
+        self._last: Handover | None = None
+
+    def open(self, weights: Any, *, verify: bool, groups: Sequence[Any] = ()) -> Handover:
+        """What to send in place of `weights`. Raises if their QAT has other weights than the engines would."""
+        qat = getattr(model_of(weights), QAT, None)
+        if qat is not None and not verify and (qat.recipe, qat.weight_only) not in self._checked:
+            self._check(qat.recipe, qat.weight_only)
+            self._checked.add((qat.recipe, qat.weight_only))
+        return Handover(weights, renew=not verify, groups=groups, last=self._last)
+
+    def commit(self, handover: Handover) -> None:
+        """Every engine has committed what was sent."""
+        if not handover.renew:
+            return
+        handover.commit()
+        if self._last is not None and self._last.exponents and not handover.exponents:
+            self._warn(
+                "These weights came without NVFP4 activation scales, so the engine's are back at their default. "
+                "Send the model or its state_dict(): named_parameters() has no scales."
+            )
+        if handover.exponents and not handover.groups and getattr(handover.owner, "is_parallel", False):
+            self._warn(
+                "Only this rank's NVFP4 activation scales were sent, and the other ranks keep their old ones. "
+                "Call sync from every rank, with their process group given to connect."
+            )
+        self._last = replace(handover, weights=None, owner=None, last=None)
+
+    def _check(self, recipe: Recipe, weight_only: frozenset[str]) -> None:
+        manifest = self._replicas[0].manifest
+        theirs = manifest.recipe
+        ours = manifest.with_recipe(replace(recipe, activations=theirs.activations, frozen=theirs.frozen))
+        if lines := ours.differences(manifest):
+            raise SyncError(
+                f"The model's QAT (here) is not the engine's recipe (there): {'; '.join(lines)}. Nothing changed. "
+                "Call enable_qat(model, link.recipe)."
+            )
+        for replica in self._replicas:
+            for format in sorted({entry.format for entry in manifest.entries if entry.format}):
+                here = recipe.activations and format not in weight_only
+                there = theirs.activations and format not in replica.hello.get("weight_only", [])
+                if here and not there:
+                    self._warn(
+                        f"QAT rounds the activations of {format} layers, and the engine's kernel leaves them alone. "
+                        f"Use activations=False in the recipe, or enable_qat(..., weight_only=[{format!r}])."
+                    )
+                elif there and not here:
+                    self._warn(
+                        f"The engine's kernel rounds the activations of {format} layers, and QAT leaves them alone. "
+                        "Call enable_qat(model, link.recipe)."
+                    )
+
+    def _warn(self, message: str) -> None:
+        if message not in self._warned:
+            self._warned.add(message)
+            warnings.warn(message, stacklevel=2)

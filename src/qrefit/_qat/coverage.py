@@ -1,0 +1,107 @@
+"""Finds the manifest's quantized entries in a live model, inside whatever wraps its modules."""
+
+from collections.abc import Collection, Iterator
+from typing import Any, NamedTuple
+
+from torch import nn
+
+from qrefit._errors import QrefitError, RecipeError
+from qrefit._formats import FORMATS
+from qrefit._manifest import Manifest, naming
+from qrefit._qat import adapters
+from qrefit._qat.layers import QuantizedExperts, QuantizedForward
+from qrefit._qat.scales import Site
+from qrefit._qat.weights import Weight
+from qrefit._weights.names import WRAPPED
+
+
+class Coverage(NamedTuple):
+    """The modules that get another forward pass, and the inputs that have a static scale."""
+
+    forwards: list[tuple[nn.Module, Any]]
+    sites: list[Site]
+
+
+def cover(model: nn.Module, manifest: Manifest, weight_only: Collection[str]) -> Coverage:
+    """Changes nothing in the model."""
+    forwards: list[tuple[nn.Module, Any]] = []
+    fused: dict[tuple[str, int], list[Weight]] = {}
+    inputs: dict[str, tuple[dict[str, None], list[Weight]]] = {}
+    missing = {
+        entry.member_name(member): None for entry in manifest.entries if entry.format for member in range(entry.count)
+    }
+    for path, parent, key, module in _modules(model, ""):
+        weights = {}
+        for attribute in module._parameters:
+            name = f"{path}.{attribute}"
+            pieces = manifest.sources[name].pieces if name in manifest.sources else ()
+            entries = [manifest.entries[piece.entry] for piece in pieces]
+            if not any(entry.format for entry in entries):
+                continue
+            first, format = entries[0], str(entries[0].format)
+            if any(piece.transposed for piece in pieces) or any(entry.format != format for entry in entries):
+                raise RecipeError(f"QAT cannot split {name} as engines do. Add it to the recipe's `ignore`.")
+            rounds = first.activations and format not in weight_only
+            weights[attribute] = weight = Weight(
+                name, module, attribute, parent, key, format, str(first.rule), first.dtype, len(pieces), rounds
+            )
+            for entry, piece in zip(entries, pieces, strict=True):
+                for member in range(piece.first, piece.first + piece.count):
+                    missing.pop(entry.member_name(member), None)
+            if FORMATS[format].has_global:
+                weight.fused = fused.setdefault((first.group or first.name, pieces[0].first), [])
+                weight.fused.append(weight)
+                if rounds:
+                    names, readers = inputs.setdefault(first.group or first.name, ({}, []))
+                    # An export without a configuration goes by the names in memory.
+                    local = naming.stacked_members(name) or [naming.split_member(name)[0]]
+                    names |= dict.fromkeys([*(entry.name for entry in entries), *local])
+                    readers.append(weight)
+        if weights:
+            forwards += _forwards(path, module, weights)
+    if missing:
+        raise QrefitError(
+            f"{next(iter(missing))} is no plain parameter of this model, so QAT cannot cover it. Enable QAT before "
+            "FullyShardedDataParallel, remove parametrizations, or add the layer to the recipe's `ignore`."
+        )
+    sites = []
+    for names, readers in inputs.values():
+        sites.append(Site(list(names)))
+        for weight in readers:
+            weight.site = sites[-1]
+    return Coverage(forwards, sites)
+
+
+def _modules(parent: nn.Module, prefix: str) -> Iterator[tuple[str, nn.Module, str, nn.Module]]:
+    """Each module without its wrappers: its plain path, and the parent and key under which the wrappers hang."""
+    for key, module in parent._modules.items():
+        if module is None:
+            continue
+        while inner := [child for name, child in module._modules.items() if name in WRAPPED or name == "base_layer"]:
+            assert inner[0] is not None
+            module = inner[0]
+        yield prefix + key, parent, key, module
+        yield from _modules(module, f"{prefix}{key}.")
+
+
+def _forwards(path: str, module: nn.Module, weights: dict[str, Weight]) -> Iterator[tuple[nn.Module, Any]]:
+    if list(weights) == ["weight"]:
+        yield module, QuantizedForward(module, weights)
+    elif hasattr(module, "has_gate") and set(weights) <= {
+        "gate_up_proj" if module.has_gate else "up_proj",
+        "down_proj",
+    }:
+        yield module, QuantizedExperts(module, weights)
+    else:
+        raise RecipeError(
+            f"QAT cannot run {path}, a {type(module).__name__}, with quantized {', '.join(weights)}. "
+            "Add these layers to the recipe's `ignore`."
+        )
+    for layer in next(iter(weights.values())).wrappers():
+        adapters.check_adapter(layer, path)
+        if getattr(layer, "parameter_name", "weight") not in weights:
+            raise RecipeError(
+                f"{path} has an adapter on {layer.parameter_name}, which is not quantized, beside weights that are. "
+                "Quantize all of the module's projections, or none."
+            )
+        yield layer, adapters.Bypass(layer)

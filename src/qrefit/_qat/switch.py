@@ -1,0 +1,108 @@
+"""Turns QAT on and off."""
+
+import warnings
+from collections.abc import Collection
+from dataclasses import dataclass
+from typing import Any
+
+from torch import nn
+
+from qrefit._errors import QrefitError, RecipeError
+from qrefit._formats import get_format
+from qrefit._manifest import Manifest
+from qrefit._qat.adapters import Bypass
+from qrefit._qat.coverage import cover
+from qrefit._qat.layers import QuantizedForward
+from qrefit._qat.scales import InputScales
+from qrefit._recipe import Recipe
+from qrefit._weights import model_of
+from qrefit._weights.scales import OWNER, QAT
+
+
+@dataclass
+class Qat:
+    """What a link compares with its engines, and what there is to undo."""
+
+    recipe: Recipe
+    weight_only: frozenset[str]
+    modules: list[nn.Module]
+
+    def remove(self, model: nn.Module) -> None:
+        for module in self.modules:
+            if _slot(module) == "forward":
+                vars(module).pop("forward", None)
+            else:
+                vars(module)[_slot(module)] = type(module).forward.__get__(module)
+        del vars(model)[QAT]
+
+
+def enable_qat(model: nn.Module, recipe: Recipe, *, weight_only: Collection[str] = ()) -> None:
+    """Makes the model compute with the weights, and round the activations, as an engine under `recipe` does.
+
+    Parameters stay as they are, and gradients pass straight through to them. A second call replaces the first, and
+    keeps the activation scales that both have.
+
+    Args:
+        model: A transformers model in any wrappers. Add LoRA adapters first.
+        recipe: The engine's recipe.
+        weight_only: Formats whose kernels leave activations alone, for an engine in which only some do.
+
+    Raises:
+        RecipeError: The recipe does not suit the model. Nothing has changed.
+        QrefitError: The model or one of its adapters is of a kind that QAT cannot cover. Nothing has changed.
+    """
+    inner = transformers_model(model, recipe)
+    formats = frozenset(
+        get_format(name).name for name in ([weight_only] if isinstance(weight_only, str) else weight_only)
+    )
+    forwards, sites = cover(inner, Manifest.resolve(inner, recipe), formats)
+    for module, _ in forwards:
+        _check_unpatched(module)
+    if not forwards and (recipe.linear or recipe.moe):
+        warnings.warn("The recipe quantizes no layer of this model. `qrefit plan` says why.", stacklevel=2)
+    scales = InputScales(sites)
+    if OWNER in vars(inner):
+        scales.restore(vars(inner)[OWNER].state())
+    disable_qat(inner)
+    for module, forward in forwards:
+        vars(module)[_slot(module)] = forward
+    vars(inner)[QAT] = Qat(recipe, formats, [module for module, _ in forwards])
+    if sites:
+        scales.attach(inner)
+
+
+def disable_qat(model: nn.Module) -> None:
+    """Undoes `enable_qat` and `calibrate`: the model computes in full precision, and has no activation scales."""
+    inner = transformers_model(model, Recipe())
+    if QAT in vars(inner):
+        vars(inner)[QAT].remove(inner)
+    if OWNER in vars(inner):
+        vars(inner)[OWNER].detach(inner)
+
+
+def transformers_model(model: object, recipe: object) -> Any:
+    """The model inside its wrappers, once both arguments are known to be of the right kind."""
+    if not isinstance(recipe, Recipe):
+        raise RecipeError(f"The recipe is a {type(recipe).__name__}. Pass a qrefit.Recipe, or Recipe.load(path).")
+    inner = model_of(model)
+    if inner is None:
+        raise QrefitError(
+            f"A {type(model).__name__} holds no transformers model. Pass the whole model, in any wrappers."
+        )
+    return inner
+
+
+def _slot(module: nn.Module) -> str:
+    """With a `device_map`, Accelerate has its own `forward`, which moves the inputs and calls this one."""
+    return "_old_forward" if "_old_forward" in vars(module) else "forward"
+
+
+def _check_unpatched(module: nn.Module) -> None:
+    present = vars(module).get(_slot(module))
+    if present is None or isinstance(present, QuantizedForward | Bypass):
+        return
+    if getattr(present, "__func__", None) is not type(module).forward:
+        raise QrefitError(
+            f"Something has replaced the forward pass of a {type(module).__name__} that the recipe quantizes, and QAT "
+            "would discard it. Leave that patch out for these layers, or add them to the recipe's `ignore`."
+        )

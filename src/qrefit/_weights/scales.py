@@ -1,0 +1,115 @@
+"""NVFP4 activation scales as they travel with a model's weights: one small tensor among the others.
+
+The tensor holds the bytes of a JSON object, padded with spaces to a length that depends only on the names, since
+distributed checkpoints load in place. Bytes also survive a trainer that casts every tensor to BF16.
+
+    {"version": 1, "synced": true, "exponents": {"<Entry.name>": [in use, next]}}
+
+A scale is two to the power of its exponent. `null` is a scale that was never measured, or no proposal for the next.
+"""
+
+import hashlib
+import json
+import weakref
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import torch
+
+from qrefit._errors import QrefitError
+from qrefit._manifest.entry import DEFAULT_INPUT_SCALE
+
+# With the underscore it sorts before the weights, and a stream needs it first.
+STATE_KEY = "_qrefit_input_scales"
+# The attributes of a transformers model that hold its `Owner`, and what QAT it has.
+OWNER, QAT = "_qrefit_scales", "_qrefit_qat"
+# Kernels multiply by a scale and by its reciprocal, so both stay far from the ends of float32.
+MAX_EXPONENT = 100
+MAX_STATE_BYTES = 64 << 20
+_VERSION = 1
+
+Exponents = dict[str, int | None]
+
+
+@dataclass(frozen=True)
+class ScaleState:
+    """The scales that a model computes with, and those that its next sync would send."""
+
+    in_use: Exponents
+    proposed: Exponents
+    synced: bool
+
+    def to_tensor(self) -> torch.Tensor:
+        def text(synced: bool, exponents: Mapping[str, object]) -> bytes:
+            fields = {"version": _VERSION, "synced": synced, "exponents": exponents}
+            return json.dumps(fields, separators=(",", ":")).encode()
+
+        longest = len(text(False, dict.fromkeys(self.in_use, (None, None))))
+        content = text(self.synced, {name: (value, self.proposed[name]) for name, value in self.in_use.items()})
+        return torch.frombuffer(bytearray(content.ljust(longest)), dtype=torch.uint8).clone()
+
+    @classmethod
+    def from_tensor(cls, tensor: torch.Tensor) -> "ScaleState":
+        try:
+            if tensor.numel() > MAX_STATE_BYTES:
+                raise ValueError(f"it is larger than {MAX_STATE_BYTES >> 20} MiB")
+            fields = json.loads(_content(tensor))
+            if fields["version"] != _VERSION:
+                raise QrefitError(
+                    f"{STATE_KEY} has version {str(fields['version'])[:20]}, and this qrefit reads version {_VERSION}. "
+                    "Update qrefit, or leave that tensor out and calibrate again."
+                )
+            pairs = fields["exponents"].items()
+            in_use = {name: _exponent(value) for name, (value, _) in pairs}
+            return cls(in_use, {name: _exponent(value) for name, (_, value) in pairs}, bool(fields["synced"]))
+        except (AttributeError, LookupError, RecursionError, TypeError, ValueError) as error:
+            raise QrefitError(
+                f"{STATE_KEY} holds no readable activation scales ({str(error)[:100]}). "
+                "Pass it on unchanged, or leave it out and calibrate again."
+            ) from error
+
+
+class Owner(Protocol):
+    """The live scales of a model."""
+
+    def state(self) -> ScaleState: ...
+
+    def adopt(self, exponents: Exponents) -> None:
+        """Computes with these from now on, because an engine does."""
+
+
+# A state_dict has no way back to its model, and a trainer may copy its tensors. So they are known by their content.
+_OWNERS: weakref.WeakValueDictionary[bytes, Any] = weakref.WeakValueDictionary()
+
+
+def remember_owner(tensor: torch.Tensor, owner: Owner) -> None:
+    _OWNERS[hashlib.sha256(_content(tensor)).digest()] = owner
+
+
+def owner_of(tensor: torch.Tensor) -> Owner | None:
+    """The model in this process that last put this state in a state_dict."""
+    return _OWNERS.get(hashlib.sha256(_content(tensor)).digest())
+
+
+def is_state(name: str) -> bool:
+    return name.endswith(STATE_KEY)
+
+
+def scale_of(exponent: int | None) -> float:
+    return DEFAULT_INPUT_SCALE if exponent is None else 2.0**exponent
+
+
+def scale_for(scales: Mapping[str, torch.Tensor], name: str) -> torch.Tensor | None:
+    """An entry's scale. A trainer that holds only the language model of a multimodal one has shorter names."""
+    return scales.get(name, scales.get(name.replace(".language_model.", ".", 1)))
+
+
+def _content(tensor: torch.Tensor) -> bytes:
+    return tensor.detach().to("cpu", torch.uint8).numpy().tobytes()
+
+
+def _exponent(value: object) -> int | None:
+    if value is None or (type(value) is int and abs(value) <= MAX_EXPONENT):
+        return value
+    raise ValueError(f"{value!r} is no exponent")
