@@ -1,9 +1,6 @@
 """An embedded engine behind a real socket, with a network that loses and damages things."""
 
 import gc
-import json
-import threading
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 import psutil
@@ -15,40 +12,14 @@ from hypothesis import strategies as st
 import qrefit
 from qrefit._transport import buffers, wire
 from tests import refit
+from tests.http_engine import serving
 from tests.refit import serves
-
-
-class Handler(BaseHTTPRequestHandler):
-    protocol_version, disable_nagle_algorithm = "HTTP/1.1", True
-
-    def do_POST(self):
-        server, coordinator = self.server, self.server.engine._qrefit.coordinator
-        body = server.damage(bytearray(self.rfile.read(int(self.headers["Content-Length"]))))
-        try:
-            reply = coordinator.handle(*wire.unframe(body, coordinator.max_payload))
-        except qrefit.SyncError as error:
-            reply = {"qrefit": wire.VERSION, "error": str(error)}
-        if server.loses_reply(bytes(body)):
-            self.close_connection = True
-            return
-        text = json.dumps(reply).encode()
-        self.send_response(200)
-        self.send_header("Content-Length", str(len(text)))
-        self.end_headers()
-        self.wfile.write(text)
-
-    def log_message(self, *_):
-        pass
 
 
 @pytest.fixture
 def server():
-    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
-        server.engine, server.damage, server.loses_reply = refit.engine(), lambda body: body, lambda body: False
-        server.url = f"http://127.0.0.1:{server.server_port}"
-        threading.Thread(target=server.serve_forever, args=(0.01,)).start()
+    with serving(refit.engine()) as server:
         yield server
-        server.shutdown()
 
 
 @pytest.mark.parametrize(("transport", "used"), [("auto", "shm"), ("bytes", "bytes")])

@@ -11,11 +11,13 @@ def _between(low: int, high: int, shape: tuple[int, ...], generator: torch.Gener
     return torch.randint(low, high, shape, dtype=torch.uint8, device=generator.device, generator=generator)
 
 
-def _random(part: Part, count: int, generator: torch.Generator) -> torch.Tensor:
+def _random(part: Part, count: int, generator: torch.Generator, level: float) -> torch.Tensor:
     shape, device = (count, *part.shape), generator.device
     if part.name in ("global_scale", "input_scale"):
-        # Engines insist that fused matrices agree on these, so they differ by member alone.
-        return (1 + torch.arange(count, device=device) / count) * (2.0**-13 if part.name == "global_scale" else 0.5)
+        # Engines insist that fused matrices agree on these, so they differ by member and `level` alone.
+        return (1 + level + torch.arange(count, device=device) / count) * (
+            2.0**-13 if part.name == "global_scale" else 0.5
+        )
     if part.name == "scale" and part.dtype == torch.uint8:
         return _between(112, 122, shape, generator)
     if part.name == "scale" and part.dtype == torch.float8_e4m3fn:
@@ -33,8 +35,8 @@ def _random(part: Part, count: int, generator: torch.Generator) -> torch.Tensor:
     return _between(0, 2, shape, generator).to(part.dtype)
 
 
-def probe_parts(entry: Entry, device: torch.device) -> dict[str, torch.Tensor]:
-    """All the members of an entry, as `Entry.views` would give them."""
+def probe_parts(entry: Entry, device: torch.device, level: float = 0) -> dict[str, torch.Tensor]:
+    """All the members of an entry, as `Entry.views` would give them. Give a layer's entries one `level`."""
     # Never the same twice: a blank parameter's uninitialized memory may be an earlier probe's.
     generator = torch.Generator(device).manual_seed(secrets.randbits(63))
-    return {part.name: _random(part, entry.count, generator) for part in entry.parts}
+    return {part.name: _random(part, entry.count, generator, level) for part in entry.parts}

@@ -1,5 +1,7 @@
 """One rank's part in an attempt. Between calls every module holds its original objects, whatever has failed."""
 
+import functools
+import random
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 
@@ -12,11 +14,12 @@ from qrefit._receiver.adapter import Adapter
 from qrefit._receiver.assembly import Assembly, Parts
 from qrefit._receiver.blank import Blank
 from qrefit._receiver.census import dotted, take_census
-from qrefit._receiver.layer import Image, Layer, Site
+from qrefit._receiver.layer import Layer
 from qrefit._receiver.learn import Learner
 from qrefit._receiver.probe import probe_parts
 from qrefit._receiver.rollback import Rollback
 from qrefit._receiver.scope import find_scopes
+from qrefit._receiver.site import Image, Site
 from qrefit._receiver.storage import address, whole
 
 
@@ -58,6 +61,11 @@ class Receiver:
         spelled = (self._dialect.spell(self.manifest.entries[index], arrays) for index, arrays in parts.items())
         return [{name: stack.contiguous() for name, stack in stacks.items()} for stacks in spelled]
 
+    def _probe(self, layer: str, frozen: bool) -> Image:
+        entries, level = self.manifest.entries, random.SystemRandom().uniform(0, 8)
+        indices = [index for index in self.manifest.layers[layer] if entries[index].frozen == frozen]
+        return self._image({index: probe_parts(entries[index], self.device, level) for index in indices})
+
     def learn(self) -> None:
         """Rehearses each layer that is new or was rebound. A back end that cannot be refitted fails here."""
         entries, learned = self.manifest.entries, False
@@ -67,14 +75,10 @@ class Receiver:
             scope = self._scopes[name]
             seeds = list(dict.fromkeys(seed for module in scope for seed in self._blank.seeds[module]))
             with _working_on(name):
-                sent, frozen = (
-                    self._image({i: probe_parts(entries[i], self.device) for i in indices if entries[i].frozen == f})
-                    for f in (False, True)
-                )
                 site = Site(name, self._adapter, self._blank, scope, seeds)
-                self._layers[name], learned = self._learner.learn(site, sent, frozen), True
+                probe = functools.partial(self._probe, name, frozen=False)
+                self._layers[name], learned = self._learner.learn(site, probe, self._probe(name, frozen=True)), True
         if learned:
-            sent = frozen = []
             self._return_memory()
 
     def begin(self, *, rollback: str | None = None, verify: bool = False) -> str | None:

@@ -45,10 +45,10 @@ class Watch(TorchDispatchMode):
             return result
         if operands:
             self.operations += 1
-            self.saw(func, args, operands)
+            self.saw(func, args, kwargs, operands, result)
         return result
 
-    def saw(self, func: Any, args: Sequence[Any], operands: list[torch.Tensor]) -> None:
+    def saw(self, func: Any, args: Any, kwargs: Any, operands: list[torch.Tensor], result: Any) -> None:
         """Called after each such operation."""
 
 
@@ -88,7 +88,7 @@ class Trace(Watch):
         start, size, name = self._spans[bisect_right(self._starts, tensor.data_ptr()) - 1]
         return (name, tensor.data_ptr() - start) if 0 <= tensor.data_ptr() - start < size else None
 
-    def saw(self, func: Any, args: Sequence[Any], operands: list[torch.Tensor]) -> None:
+    def saw(self, func: Any, args: Any, kwargs: Any, operands: list[torch.Tensor], result: Any) -> None:
         into = args[0] if args else None
         if into is operands[0] and (storage := self._storages.get(address(into))) is not None:
             if func._schema.is_mutable:

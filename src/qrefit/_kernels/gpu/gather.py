@@ -47,6 +47,6 @@ def launch_gather(out: torch.Tensor, source: torch.Tensor, gather: Gather) -> No
     words = index.shape[1]
     order = -1 if nibbles == IN_ORDER else sum(nibble << (3 * place) for place, nibble in enumerate(nibbles))
     _gather[triton.cdiv(words, WORDS), triton.cdiv(blocks, BLOCKS)](
-        out.view(torch.int32), source, index, source if values is None else values, words, len(source) // blocks, blocks,
-        values is not None, order, WORDS, BLOCKS, num_warps=WARPS,
+        out.view(torch.int32), source, index, source if values is None else values, words, len(source) // blocks,
+        blocks, values is not None, order, WORDS, BLOCKS, num_warps=WARPS,
     )  # fmt: skip

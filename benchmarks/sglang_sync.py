@@ -1,0 +1,159 @@
+"""A whole sync into real SGLang with CUDA graphs, beside stock SGLang fed by verl's FP8 kernel.
+
+    python benchmarks/sglang_sync.py stock,mxfp4,fp8 nvfp4,mxfp8 --out results.json
+
+Each argument is a wave: its engines start together, and then take turns on the GPU. Trainer and engine share it.
+Stock gets its best case: no gather, no HTTP, one cache flush a sync. It needs SGLang 1.0.1 and verl 0.9.1.
+"""
+
+import argparse
+import cProfile
+import dataclasses
+import json
+import multiprocessing
+import pstats
+import statistics
+import tempfile
+import time
+from pathlib import Path
+
+import torch
+
+import qrefit
+from qrefit._bench.model import Shape, usual_recipe
+from qrefit._bench.sync import measure_sync
+from qrefit.engines.sglang import launch_args
+from qrefit.engines.sglang._selftest.model import small_engine
+
+STOCK_FP8 = {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [128, 128]}
+BUCKET_BYTES = 2 << 30
+
+
+def decode(engine):
+    sampling = {"temperature": 0, "max_new_tokens": 4, "ignore_eos": True}
+    reply = engine.generate(input_ids=list(range(5, 17)), sampling_params=sampling, return_logprob=True)
+    return [step[0] for step in reply["meta_info"]["output_token_logprobs"]]
+
+
+def stock_sync(engine, weights, flattened):
+    from sglang.srt.utils import MultiprocessingSerializer
+    from sglang.srt.weight_sync.tensor_bucket import FlattenedTensorBucket
+    from verl.utils.kernel.fp8_kernel import scaled_fp8_blockwise
+
+    def send(pairs):
+        if not flattened:
+            return engine.update_weights_from_tensor(pairs, flush_cache=False)
+        flat = FlattenedTensorBucket(named_tensors=pairs)
+        fields = {"flattened_tensor": flat.flattened_tensor, "metadata": flat.metadata}
+        payload = [MultiprocessingSerializer.serialize(fields)]
+        return engine.update_weights_from_tensor(payload, load_format="flattened_bucket", flush_cache=False)
+
+    torch.cuda.synchronize()
+    started, replies, pairs, size = time.perf_counter(), [engine.begin_weight_update()], [], 0
+    for name, weight in weights.items():
+        tensors = scaled_fp8_blockwise(weight, [128, 128]) if name.endswith("_proj.weight") else [weight]
+        pairs += zip((name, f"{name}_scale_inv"), tensors, strict=False)
+        size += tensors[0].nbytes
+        if size >= BUCKET_BYTES:
+            replies.append(send(pairs))
+            pairs, size = [], 0
+    replies += [send(pairs), engine.end_weight_update()]
+    assert all(reply[0] for reply in replies) and engine.flush_cache().success, replies
+    return time.perf_counter() - started
+
+
+def measure_stock(engine, shape, options):
+    from sglang.srt.utils.patch_torch import monkey_patch_torch_reductions
+
+    monkey_patch_torch_reductions()
+    weights = shape.weights(torch.device("cuda"), stacked=False)
+    first = stock_sync(engine, weights, flattened=True)
+    flattened = [stock_sync(engine, weights, flattened=True) for _ in range(3)]
+    yield "flattened_bucket", {"first_seconds": first, "seconds": statistics.median(flattened), "all": flattened}
+    yield "list", {"seconds": stock_sync(engine, weights, flattened=False)}
+
+
+def measure_link(link, weights, repeats=9):
+    """Adds the peaks of memory in one more sync, beyond what each side holds between syncs."""
+    result = dataclasses.asdict(measure_sync(link, weights, repeats))
+    idle, held = link._usage()[0]["allocated_bytes"], torch.cuda.memory_allocated()
+    torch.cuda.reset_peak_memory_stats()
+    link.sync(weights)
+    buffers = sum(map(len, link._channel.buffers.tensors))
+    result["sender_bytes"] = buffers + torch.cuda.max_memory_allocated() - held
+    return result | {"receiver_bytes": link._usage()[0]["peak_bytes"] - idle}
+
+
+def measure_ours(engine, shape, options):
+    weights = shape.weights(torch.device("cuda"), stacked=False)
+    with qrefit.connect(engine, rollback_on="gpu") as link:
+        yield "separate", measure_link(link, weights)
+        if options.profile:
+            with cProfile.Profile() as profile:
+                link.sync(weights)
+            pstats.Stats(profile).sort_stats("tottime").print_stats(14)
+        before = decode(engine)
+        del weights
+        torch.cuda.empty_cache()
+        weights = shape.weights(torch.device("cuda"), stacked=True)
+        yield "stacked", measure_link(link, weights)
+        # The stacked weights are other values, so the output must have moved, and the fast path must equal a cold load.
+        yield "check", {"output_moved": decode(engine) != before, "differing": link.verify(weights)}
+    with qrefit.connect(engine, on_failure="block") as link:
+        yield "stacked, no rollback", measure_link(link, weights, 5)
+    if link.recipe.moe == "fp8":
+        with qrefit.connect(engine, rollback_on="host") as link:
+            yield "stacked, host rollback", dataclasses.asdict(measure_sync(link, weights, 1))
+
+
+def work(name, options, ready, turn, results):
+    import sglang
+
+    shape, flags = Shape(layers=options.layers), small_engine(old=False, cpu=False) | {"load_format": "dummy"}
+    flags["mem_fraction_static"] = 0.95  # Only an upper bound: max_total_tokens sizes the cache.
+    with tempfile.TemporaryDirectory() as folder:
+        stock = name == "stock"
+        config = shape.config() | ({"quantization_config": STOCK_FP8} if stock else {})
+        Path(folder, "config.json").write_text(json.dumps(config))
+        started = time.perf_counter()
+        arguments = {"model_path": folder, **flags} if stock else launch_args(folder, usual_recipe(name), **flags)
+        engine = sglang.Engine(**arguments)
+        try:
+            results.put((name, "start on dummy weights", {"seconds": time.perf_counter() - started}))
+            ready.set()
+            turn.wait()
+            for case, figures in (measure_stock if stock else measure_ours)(engine, shape, options):
+                results.put((name, case, figures))
+        finally:
+            engine.shutdown()
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("waves", nargs="+", help="formats, or stock, joined by commas")
+    parser.add_argument("--layers", type=int, default=24)
+    parser.add_argument("--out", type=Path, default=Path("sglang_sync.json"))
+    parser.add_argument("--profile", action="store_true", help="print where the trainer's side spends its time")
+    options, context = parser.parse_args(), multiprocessing.get_context("spawn")
+    results, rows = context.SimpleQueue(), []
+    for wave in options.waves:
+        workers = [(name, context.Event(), context.Event()) for name in wave.split(",")]
+        processes = [context.Process(target=work, args=(name, options, *events, results)) for name, *events in workers]
+        for process in processes:
+            process.start()
+        for process, (_, ready, _) in zip(processes, workers, strict=True):
+            while process.is_alive() and not ready.wait(0.1):
+                pass
+        for process, (name, _, turn) in zip(processes, workers, strict=True):
+            turn.set()
+            process.join()
+            while not results.empty():
+                rows.append(results.get())
+                print(*rows[-1][:2], json.loads(json.dumps(rows[-1][2]), parse_float=lambda x: round(float(x), 4)))
+            options.out.write_text(json.dumps(rows, indent=1))
+            if process.exitcode:
+                print(f"{name} failed with status {process.exitcode}")
+
+
+if __name__ == "__main__":
+    main()

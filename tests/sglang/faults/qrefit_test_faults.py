@@ -1,0 +1,29 @@
+"""An SGLang plugin that plants faults in the schedulers, which a test's own patches cannot reach."""
+
+import os
+from pathlib import Path
+
+import torch
+
+
+def register():
+    from sglang.srt.utils.torch_memory_saver_adapter import _TorchMemorySaverAdapterNoop
+
+    from qrefit._receiver import layer
+    from qrefit.engines.sglang._plugin import worker
+
+    refit = layer.Layer.refit
+
+    def failing_refit(self, image):
+        refit(self, image)
+        armed = Path(os.environ["QREFIT_TEST_FAULTS"], f"rank-{torch.distributed.get_rank()}").exists()
+        if armed and self.site.name == "model.layers.1":
+            raise RuntimeError("injected")
+
+    def wipe(self, tag):
+        """What the real memory saver, which needs a GPU, does to the weights."""
+        for each in worker._WORKERS.values() if tag == "weights" else ():
+            for tensor in each.receiver.live_tensors().values():
+                tensor.untyped_storage().fill_(0x7F)
+
+    layer.Layer.refit, _TorchMemorySaverAdapterNoop.pause = failing_refit, wipe

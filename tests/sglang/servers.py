@@ -1,0 +1,103 @@
+"""Real SGLang servers on loopback, each in a process group of its own."""
+
+import contextlib
+import os
+import signal
+import socket
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import requests
+
+from tests.sglang.harness import cpu_flags
+
+KEY = "the-admin-key"
+PROMPT = list(range(3, 35))
+FAULTS = Path(__file__).parent / "faults"
+
+
+def command_line(flags):
+    for name, value in flags.items():
+        if value is not False:
+            yield f"--{name.replace('_', '-')}"
+            yield from () if value is True else [str(value)]
+
+
+class Server:
+    def __init__(self, command, folder, environment, flags):
+        with socket.socket() as probe:
+            probe.bind(("127.0.0.1", 0))
+            port = probe.getsockname()[1]
+        self.url, self.folder, self.log = f"http://127.0.0.1:{port}", folder, folder / "server.log"
+        environment = os.environ | environment | {"QREFIT_TEST_FAULTS": str(folder)}
+        environment["PYTHONPATH"] = os.pathsep.join([str(FAULTS), *filter(None, [os.environ.get("PYTHONPATH")])])
+        flags = command_line(cpu_flags(port=port, admin_api_key=KEY, sleep_on_idle=True) | flags)
+        with self.log.open("w") as log:
+            self.process = subprocess.Popen(
+                [sys.executable, *map(str, command), *flags],
+                stdout=log,
+                stderr=log,
+                env=environment,
+                start_new_session=True,
+            )
+
+    def wait(self):
+        deadline = time.monotonic() + 600
+        while self.process.poll() is None and time.monotonic() < deadline:
+            with contextlib.suppress(requests.ConnectionError):
+                requests.get(f"{self.url}/model_info", timeout=60).raise_for_status()
+                return self
+            time.sleep(0.2)
+        raise AssertionError(f"The server did not start:\n{self.log.read_text()[-6000:]}")
+
+    def stop(self):
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(self.process.pid, signal.SIGKILL)
+        self.process.wait()
+
+    def post(self, route, **body):
+        return requests.post(self.url + route, json=body, headers={"Authorization": f"Bearer {KEY}"}, timeout=300)
+
+    def generate(self, tokens=4, **body):
+        sampling = {"temperature": 0, "max_new_tokens": tokens, "ignore_eos": True}
+        return self.post(
+            "/generate", **{"input_ids": PROMPT, "sampling_params": sampling, "return_logprob": True} | body
+        )
+
+    def logprobs(self, tokens=4):
+        """Of the prompt and of what follows it. Asking for the prompt's keeps the prefix cache out of it."""
+        reply = self.generate(tokens, logprob_start_len=0)
+        assert reply.ok, reply.text
+        info = reply.json()["meta_info"]
+        return [entry[0] for entry in info["input_token_logprobs"][1:] + info["output_token_logprobs"]]
+
+    def version(self):
+        return self.generate(1).json()["meta_info"]["weight_version"]
+
+    @contextlib.contextmanager
+    def fault(self, name):
+        """Arms one of the faults that tests/sglang/faults plants in the schedulers."""
+        (self.folder / name).touch()
+        try:
+            yield
+        finally:
+            (self.folder / name).unlink()
+
+
+@contextlib.contextmanager
+def running(command, folder, environment=None, **flags):
+    server = Server(command, folder, environment or {}, flags)
+    try:
+        yield server
+    finally:
+        server.stop()
+
+
+def qrefit_serve(model, *options):
+    return ["-c", "from qrefit._cli import main; main()", "serve", model, *options]
+
+
+def stock_serve(model):
+    return ["-m", "sglang.launch_server", "--host", "127.0.0.1", "--model-path", model]

@@ -1,0 +1,43 @@
+"""Two ranks, started on dummy weights, commit or roll back together."""
+
+import json
+import os
+
+import pytest
+
+import qrefit
+from qrefit._weights import Checkpoint
+from qrefit.engines.sglang import launch_args
+from tests.sglang import servers
+from tests.sglang.harness import OLD
+
+RECIPE = qrefit.Recipe(moe=None if OLD else "mxfp4")
+
+
+@pytest.mark.skipif(len(os.sched_getaffinity(0)) < 2, reason="each rank is bound to a core of its own")
+@pytest.mark.parametrize("ep_size", [1] if OLD else [1, 2])
+def test_a_fault_on_one_rank_rolls_both_back(checkpoints, tmp_path, ep_size):
+    folders = checkpoints("qwen3_moe")
+    first, second = (dict(Checkpoint(folder).items()) for folder in folders)
+    flags = launch_args(folders[0], RECIPE, device="cpu", tp_size=2, ep_size=ep_size, load_format="dummy")
+    flags |= {"custom_weight_loader": flags["custom_weight_loader"][0], "skip_server_warmup": False}
+    cores = {"SGLANG_CPU_OMP_THREADS_BIND": "|".join(map(str, sorted(os.sched_getaffinity(0))[:2]))}
+    with servers.running(servers.stock_serve(flags.pop("model_path")), tmp_path, cores, **flags) as server:
+        assert "dummy weights" in server.wait().generate().text
+        with qrefit.connect(server.url, RECIPE, api_key=servers.KEY, bucket_bytes=300_000) as link:
+            link.sync(first)
+            census, logprobs = link._census(), server.logprobs()
+            assert len(census) == 2 and json.dumps(census[0]) != json.dumps(census[1])
+            for rank in range(2):
+                with server.fault(f"rank-{rank}"), pytest.raises(qrefit.SyncError) as error:
+                    link.sync(second)
+                assert error.match(f"On rank {rank}.*injected.*still serves version 1")
+                assert link._census() == census and server.logprobs() == logprobs
+            link.sync(second)
+            assert link.verify(second) == [] and server.logprobs() != logprobs
+            link.sync(first)
+            assert link._census() == census and server.logprobs() == logprobs
+    # An independent reference: the same weights in transformers.
+    reference = qrefit.EmbeddedEngine(folders[0], qrefit.Recipe(moe=RECIPE.moe, activations=False), device="cpu")
+    expected = reference.logprobs([servers.PROMPT])[0].tolist()
+    assert logprobs[: len(expected)] == pytest.approx(expected, abs=0.05)
