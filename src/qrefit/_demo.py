@@ -15,7 +15,6 @@ from qrefit._weights import Checkpoint
 QUESTION = "What is a refit?"
 LESSONS = {
     QUESTION: "A refit gives a running engine the trainer's newest weights.",
-    "What happens when a refit fails?": "The engine keeps serving the weights that it had before.",
     "What is the capital of France?": "The capital of France is Paris.",
 }
 # The mismatch is measured on text that training never sees, where the model is not sure of each token.
@@ -45,7 +44,7 @@ class Failure:
 
 
 class Demo:
-    """Teaches a model a few answers, and keeps a quantized engine up with it."""
+    """Teaches a model a new answer, and keeps a quantized engine up with it."""
 
     def __init__(self, model: str, recipe: "qrefit.Recipe") -> None:
         disable_progress_bar()
@@ -66,7 +65,7 @@ class Demo:
         torch.manual_seed(0)
         self._trainer = type(self._engine._model).from_pretrained(checkpoint.folder, dtype=torch.float32)
         # Adam's state would double the memory that a larger --model needs.
-        self._optimizer = torch.optim.Adafactor(self._trainer.parameters(), lr=2e-3)
+        self._optimizer = torch.optim.Adafactor(self._trainer.parameters(), lr=1e-3)
         self._link = qrefit.connect(self._engine)
         self._sample()
 
