@@ -1,5 +1,6 @@
 """A, B, A through SGLang's real model, loader and post-processing, against cold loads by stock SGLang."""
 
+import gc
 import json
 import re
 import warnings
@@ -141,6 +142,23 @@ def test_refits_equal_cold_loads(case, run, checkpoints, tmp_path):
     assert not moved
     assert against_b
     assert not against_a
+
+
+def left_to_the_collector(arguments, capability):
+    _, engine = in_process.load_engine(arguments, capability)
+    weights = Checkpoint(arguments["model_path"])
+    with qrefit.connect(engine) as link:
+        link.sync(weights)
+        gc.collect()
+        gc.set_debug(gc.DEBUG_SAVEALL)
+        link.sync(weights)
+        gc.collect()
+    return sum(each.nbytes for each in gc.garbage if isinstance(each, torch.Tensor))
+
+
+def test_staging_is_freed_without_the_garbage_collector(run, checkpoints):
+    case = CASES["fp8-deepgemm"]
+    assert run(left_to_the_collector, engine_arguments(checkpoints(case.family)[0], case), case.capability) == 0
 
 
 def start(arguments, capability):

@@ -174,7 +174,9 @@ class Blank:
             except KeyboardInterrupt:
                 _restore(originals)
                 raise
-            made.clear()  # `build` refers to itself, so only the garbage collector would free the staging.
+            # `build` refers to itself, so only the garbage collector would free the staging that it can reach.
+            made.clear()
+            storage_for = Seed.fresh
 
 
 def _restore(originals: list[tuple[object, dict[str, Any]]]) -> None:
