@@ -10,8 +10,8 @@ from qrefit._manifest.choice import summary
 
 # Some kernels add in no fixed order: NVFP4 on Marlin varies by 0.03 between runs of one engine.
 TOLERANCE = 0.1
-# The allocators of Python and the C library take a while to settle.
-SLACK = {"device_bytes": 0, "rss_bytes": 64 << 20, "open_files": 0}
+# The C library keeps freed memory: a CPU engine swings by 70 MiB from sync to sync.
+SLACK = {"device_bytes": 0, "rss_bytes": 128 << 20, "open_files": 0}
 
 # What the CUTLASS back ends allocate beside the weights and fill in at each forward pass.
 SCRATCH = re.compile(
