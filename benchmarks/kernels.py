@@ -32,7 +32,7 @@ CPU_TIMES_TORCHAO = 15
 Peer = Callable[[torch.Tensor], object]
 
 
-def torchao_quantizers() -> dict[str, Peer]:
+def torchao_quantizers(compiled: bool) -> dict[str, Peer]:
     """torchao's function for each format, under the same scale rule."""
     from torchao.prototype.mx_formats.config import ScaleCalculationMode as Mode
     from torchao.prototype.mx_formats.mx_tensor import to_mx
@@ -43,12 +43,15 @@ def torchao_quantizers() -> dict[str, Peer]:
         scale = _choose_scale_float8(weight, [128, 128])
         return _quantize_affine_float8(weight, scale), scale
 
-    return {
+    # Inductor in PyTorch 2.11 cannot compile EVEN. FLOOR is torchao's default, and does less work.
+    mxfp4_mode = Mode.FLOOR if compiled else Mode.EVEN
+    peers = {
         "fp8": fp8,
         "mxfp8": lambda weight: to_mx(weight, torch.float8_e4m3fn, 32, Mode.RCEIL),
-        "mxfp4": lambda weight: to_mx(weight, torch.float4_e2m1fn_x2, 32, Mode.EVEN),
+        "mxfp4": lambda weight: to_mx(weight, torch.float4_e2m1fn_x2, 32, mxfp4_mode),
         "nvfp4": lambda weight: nvfp4_quantize(weight, 16, per_tensor_amax_to_scale(weight.abs().max())),
     }
+    return {name: torch.compile(peer, dynamic=False) if compiled else peer for name, peer in peers.items()}
 
 
 def verl_quantizer() -> Peer:
@@ -75,7 +78,7 @@ def over(peer: Peer, matrices: list[torch.Tensor]) -> Callable[[], None]:
 
 def on_gpu(formats: list[str]) -> bool:
     device = torch.device("cuda")
-    compiled = {name: torch.compile(peer, dynamic=False) for name, peer in torchao_quantizers().items()}
+    compiled = torchao_quantizers(compiled=True)
     verl, met = verl_quantizer(), True
     print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}. Milliseconds, and share of copy bandwidth.\n")
     print("| Input | Copy | Format | qrefit | qrefit, one call alone | compiled torchao | verl |\n" + "|---" * 7 + "|")
@@ -107,7 +110,7 @@ def best_seconds(call: Callable[[], object], rounds: int) -> float:
 
 
 def on_cpu(formats: list[str]) -> bool:
-    peers, met = torchao_quantizers(), True
+    peers, met = torchao_quantizers(compiled=False), True
     print(f"{torch.get_num_threads()} thread(s), torch {torch.__version__}. GB of BF16 input a second.\n")
     print("| Input | Format | qrefit | eager torchao | Ratio |\n" + "|---" * 5 + "|")
     for workload in CPU_WORKLOADS:
