@@ -76,7 +76,7 @@ def measure_stock(engine, shape, options):
 def measure_link(link, weights, repeats=9):
     """Adds the peaks of memory in one more sync, beyond what each side holds between syncs."""
     result = dataclasses.asdict(measure_sync(link, weights, repeats))
-    idle, held = link._usage()[0]["allocated_bytes"], torch.cuda.memory_allocated()
+    idle, held = link._usage()[0]["device_bytes"], torch.cuda.memory_allocated()
     torch.cuda.reset_peak_memory_stats()
     link.sync(weights)
     buffers = sum(map(len, link._channel.buffers.tensors))

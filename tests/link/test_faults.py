@@ -74,7 +74,7 @@ def test_bad_weights_are_named(engine, fault, form, on_failure):
 
 
 STEPS = {
-    "copy plan": (layer.Site, "load_by"),
+    "copy plan": (layer.Plan, "run"),
     "post-processing": (Packed, "post_process"),
     "census": (layer, "check_fit"),
     "fold": (layer, "bits"),

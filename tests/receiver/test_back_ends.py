@@ -111,6 +111,12 @@ class Shards(Plain):
             self.weight.data[(4, 1, 5).index(expert)] = tensor[:, SIZE // 2 :].T
 
 
+class CachesAFlag(Plain):
+    def load(self, expert, tensor):
+        self.pads = False
+        super().load(expert, tensor)
+
+
 class Computes(Plain):
     def load(self, expert, tensor):
         self.weight.data[expert] = tensor + 1
@@ -166,12 +172,12 @@ def snapshot(engine):
     )
 
 
-BY_PLAN = [Plain, LosesItsLoader, ShufflesOnce, ShufflesUnseen, Derives, Pads, Shards]
+BY_PLAN = [Plain, LosesItsLoader, ShufflesOnce, ShufflesUnseen, Derives, Pads, Shards, CachesAFlag]
 BY_LOADER = [Computes, LoadsInThreads, CountsItsLoads]
 
 
 @pytest.mark.parametrize("kind", BY_PLAN + BY_LOADER)
-def test_there_and_back(kind):
+def test_there_and_back(kind, recwarn):
     engine = Engine(kind, 0)
     before, objects = addresses(engine), list(engine.model.parameters())
     with qrefit.connect(engine) as link:
@@ -182,6 +188,7 @@ def test_there_and_back(kind):
             assert differing(snapshot(engine), snapshot(Engine(kind, seed))) == []
             assert link.verify(weights(seed)) == [] != link.verify(weights(2))
     assert by_loader == (kind in BY_LOADER)
+    assert ["slower loader" in str(warning.message) for warning in recwarn] == [True] * by_loader
     assert addresses(engine) == before
     assert all(old is new for old, new in zip(objects, engine.model.parameters(), strict=True))
 
@@ -233,9 +240,19 @@ class BakesInANumber(Plain):
         self.largest = float(self.weight.amax())
 
 
+class FlagsOnlySomeWeights(Plain):
+    def __init__(self):
+        super().__init__()
+        self.special = False
+
+    def process(self):
+        self.special = torch.equal(self.weight[0], weights(1)["layers.0.experts.0.weight"])
+
+
 @pytest.mark.parametrize(
     ("kind", "cause"),
     [
+        (FlagsOnlySomeWeights, r"layers\.0\.experts\.special would change"),
         (DropsItsWeights, r"drops layers\.0\.experts\.0\.weight"),
         (ShapeFollowsValues, r"layers\.0\.experts\.positive is live with shape"),
         (AliasFollowsValues, r"layers\.0\.experts\.other shares its storage"),

@@ -146,7 +146,7 @@ class Engine:
         (KeepsAMaximum, "mxfp4", None),
     ],
 )
-def test_a_refit_equals_a_cold_load(kind, format, replaced, device):
+def test_a_refit_equals_a_cold_load(kind, format, replaced, device, recwarn):
     engine = Engine(kind, format, 0, device)
     before = addresses(engine)
     with qrefit.connect(engine) as link:
@@ -157,3 +157,4 @@ def test_a_refit_equals_a_cold_load(kind, format, replaced, device):
             assert differing(live_bytes(engine), live_bytes(Engine(kind, format, seed, device))) == []
     assert addresses(engine) == before
     assert replaced in (None, not ran)
+    assert ran == any("slower" in str(warning.message) for warning in recwarn)

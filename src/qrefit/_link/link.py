@@ -2,6 +2,7 @@
 
 import threading
 import time
+import warnings
 import weakref
 from collections.abc import Sequence
 from typing import Any
@@ -55,6 +56,8 @@ class Link:
             handover = self._agreement.open(weights, verify=verify)
             attempt.run(handover, version)
             self._agreement.commit(handover)
+            for notice in sorted({text for replica in self._replicas for text in replica.replies["commit"]["notices"]}):
+                warnings.warn(notice, stacklevel=3)
             return attempt
         finally:
             self._busy.release()

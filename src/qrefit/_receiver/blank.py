@@ -75,7 +75,7 @@ def _transform(value: Any, leaf: Callable[[Any], Any], depth: int = 0) -> Any:
 
 
 def _assign(holder: object, state: dict[str, Any]) -> None:
-    names = slots(type(holder))
+    names = slots(holder.__class__)
     for name in names:
         if name not in state and hasattr(holder, name):
             object.__delattr__(holder, name)
@@ -109,7 +109,7 @@ class Blank:
             self._record(parameter)
         for name, values in found.items():
             self.seeds[name] = list(dict.fromkeys(self._record(value).seed for value in values if has_bytes(value)))
-            helpers = {id(value): value for value in values if is_helper(type(value))}
+            helpers = {id(value): value for value in values if is_helper(value.__class__)}
             self._holders[name] = [self.modules[name], *helpers.values()]
             for holder in self._holders[name]:
                 if id(holder) not in self._states:

@@ -38,7 +38,7 @@ def slots(kind: Any) -> tuple[str, ...]:
 def attributes(holder: object) -> dict[str, Any]:
     """A shallow copy of an object's state."""
     state = dict(getattr(holder, "__dict__", ()))
-    state.update((name, getattr(holder, name)) for name in slots(type(holder)) if hasattr(holder, name))
+    state.update((name, getattr(holder, name)) for name in slots(holder.__class__) if hasattr(holder, name))
     return state
 
 
@@ -52,7 +52,7 @@ def _children(value: Any) -> Iterable[tuple[Any, Any]]:
         return vars(value).items()
     if isinstance(value, functools.partial):
         return ("args", value.args), ("keywords", value.keywords)
-    return attributes(value).items() if is_helper(type(value)) else ()
+    return attributes(value).items() if is_helper(value.__class__) else ()
 
 
 def walk(name: str, module: nn.Module) -> Iterator[tuple[Path, Any]]:

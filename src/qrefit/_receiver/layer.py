@@ -1,6 +1,5 @@
 """Rebuilds one layer: load, post-process, and fold the result into the storage that the engine already uses."""
 
-import logging
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
 
@@ -13,8 +12,6 @@ from qrefit._receiver.plan import Plan
 from qrefit._receiver.shortcut import Shortcut
 from qrefit._receiver.site import Image, Site, Staging
 from qrefit._receiver.storage import address, bits, layout, same
-
-_log = logging.getLogger("qrefit")
 
 
 def check_fit(rebuilt: Mapping[Path, torch.Tensor], live: Mapping[Path, torch.Tensor], paths: Iterable[Path]) -> None:
@@ -45,7 +42,8 @@ class Layer:
     affected: frozenset[str]  # Modules that the loader reaches, and their parents.
     busy: frozenset[str]  # Those of them that need more than the plan's copies.
     live: dict[Path, torch.Tensor]  # The tensors that a rebuild writes.
-    constants: tuple[Path, ...]  # Numbers and flags that a rebuild sets.
+    constants: tuple[Path, ...]  # Numbers and flags that the rehearsal set,
+    rehearsed: dict[Path, float | bool]  # and how it left all of them. Other weights may set more.
     in_place: dict[Seed, torch.Tensor]  # Blank storages that outlast post-processing, and so need no staging.
     unchanged: frozenset[Seed]  # Those of them that hold what no sync sends: tables, frozen weights.
     storages: list[torch.Tensor]  # All the bytes behind `live`.
@@ -72,7 +70,7 @@ class Layer:
             if shortcut.apply(lambda index: staging[site.seeds[index]], outputs):
                 busy.remove(name)
             else:
-                _log.warning("These weights take %s through the engine's own, slower post-processing.", name)
+                site.notices.add("These weights take {} through the engine's own, slower post-processing.", name)
         if busy:
             self._rebuild(busy, image, staging)
 
@@ -96,8 +94,10 @@ class Layer:
                 bits(self.live[path]).copy_(bits(rebuilt.tensors[path]))
 
     def _changed_constants(self, rebuilt: Census, names: Collection[str]) -> list[Path]:
-        modules, paths = self.site.blank.modules, (path for path in self.constants if path[0] in names)
-        return [path for path in paths if rebuilt.constants.get(path) != fetch(modules[path[0]], path)]
+        paths = [path for path in self.constants if path[0] in names]
+        paths += [path for path, value in rebuilt.constants.items() if value != self.rehearsed.get(path)]
+        modules = self.site.blank.modules
+        return [path for path in dict.fromkeys(paths) if rebuilt.constants.get(path) != fetch(modules[path[0]], path)]
 
     def differences(self, image: Image) -> list[str]:
         """Compares live storage with the engine's real loader and post-processing, taking no short cut."""

@@ -65,7 +65,6 @@ class Learner:
         self._may_be_unused = may_be_unused
         self._proposals: dict[object, Plan] = {}
         self._shortcuts: dict[object, Shortcut | None] = {}
-        self._warned = False
 
     def learn(self, site: Site, probe: Callable[[], Image], frozen_image: Image) -> Layer:
         """`probe` gives other random weights at each call."""
@@ -103,6 +102,7 @@ class Learner:
             busy=frozenset(busy_under(plan, rehearsal) | {path[0] for path in staged}),
             live={path: live[path] for path in rehearsal.written},
             constants=tuple(rehearsal.constants),
+            rehearsed=rehearsal.result.constants,
             in_place=in_place,
             unchanged=frozenset(in_place.keys() & (rehearsal.untouched | frozen)),
             storages=list({address(live[path]): whole(live[path]) for path in rehearsal.written}.values()),
@@ -124,7 +124,7 @@ class Learner:
         staging = Staging()
         site.load_by(plan, image, staging)
         if shortcut is None or not _shortcut_holds(shortcut, site, staging, expected):
-            _log.warning("%s is more than rearranged after loading, so the engine's slower code rebuilds it.", name)
+            site.notices.add("{} is more than rearranged after loading, so the engine's slower code rebuilds it.", name)
             shortcut = None
         self._shortcuts[kind] = shortcut
         return shortcut
@@ -146,8 +146,9 @@ class Learner:
         rehearsal = rehearse(site, image, plan)
         if not plan_holds(site, plan, image, rehearsal):
             plan = Plan((), frozenset(stacks), plan.written, frozenset())
-            if not self._warned:
-                _log.warning("%s is loaded by more than plain copies, so it goes through the slower loader.", site.name)
-                self._warned = True
+        for name in sorted(name for name in plan.left if len(stacks[name]) > 1)[:1]:
+            site.notices.add(
+                "{} needs more than plain copies, so the engine's slower loader loads it.", site.name + name
+            )
         self._proposals[kind] = plan
         return plan, rehearsal

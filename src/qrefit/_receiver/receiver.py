@@ -16,6 +16,7 @@ from qrefit._receiver.blank import Blank
 from qrefit._receiver.census import dotted, take_census
 from qrefit._receiver.layer import Layer
 from qrefit._receiver.learn import Learner
+from qrefit._receiver.notices import Notices
 from qrefit._receiver.probe import probe_parts
 from qrefit._receiver.rollback import Rollback
 from qrefit._receiver.scope import find_scopes
@@ -46,7 +47,8 @@ class Receiver:
         self._learner = Learner(set(take_census(blank.modules).tensors), lambda name: "input_" in name.split(".")[-1])
         self._scopes = find_scopes(manifest.layers, blank.modules)
         self._layers: dict[str, Layer] = {}
-        self._rollback = Rollback(self.device)
+        self.notices = Notices()
+        self._rollback = Rollback(self.device, self.notices)
         self._assembly: Assembly | None = None
         self._verifying = False
         self._written: list[str] = []
@@ -75,7 +77,7 @@ class Receiver:
             scope = self._scopes[name]
             seeds = list(dict.fromkeys(seed for module in scope for seed in self._blank.seeds[module]))
             with _working_on(name):
-                site = Site(name, self._adapter, self._blank, scope, seeds)
+                site = Site(name, self._adapter, self._blank, scope, seeds, self.notices)
                 probe = functools.partial(self._probe, name, frozen=False)
                 self._layers[name], learned = self._learner.learn(site, probe, self._probe(name, frozen=True)), True
         if learned:

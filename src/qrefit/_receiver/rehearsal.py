@@ -29,8 +29,7 @@ class Rehearsal:
 
 def _changed(before: Census, after: Census) -> set[Path]:
     def places(census: Census) -> set[tuple[Path, object]]:
-        tensors = {(path, (tensor.data_ptr(), layout(tensor))) for path, tensor in census.tensors.items()}
-        return tensors | set(census.constants.items())
+        return {(path, (tensor.data_ptr(), layout(tensor))) for path, tensor in census.tensors.items()}
 
     return {path for path, _ in places(before) ^ places(after)}
 
@@ -44,7 +43,7 @@ def owners(site: Site, seeds: Collection[Seed]) -> set[str]:
 
 
 def rehearse(site: Site, image: Image, proposal: Plan) -> Rehearsal:
-    staging, operations = Staging(), {}
+    staging, operations, live = Staging(), {}, take_census(site.modules(site.scope))
     with site.staged(site.scope, staging):
         blank = take_census(site.modules(site.scope))
         site.load(image)
@@ -63,6 +62,13 @@ def rehearse(site: Site, image: Image, proposal: Plan) -> Rehearsal:
     rewritten = {seed for seed, storage in as_loaded.items() if not torch.equal(storage, staging[seed])}
     busy |= {path[0] for path in _changed(loaded, processed)} | owners(site, rewritten)
     busy |= {name for name, count in operations.items() if count}
+    # A flag that only the loader sets is its bookkeeping. A value that differs from the live one follows the weights.
+    constants = [
+        path
+        for path, value in processed.constants.items()
+        if value != (loaded if isinstance(value, bool) else blank).constants.get(path) and path[0] in affected | busy
+    ]
+    busy |= {path[0] for path in constants if processed.constants[path] != live.constants.get(path)}
     affected |= busy
     seed_at = {address(storage): seed for seed, storage in staging.items()}
     result = Census({path: t for path, t in processed.tensors.items() if path[0] in affected}, processed.constants)
@@ -70,7 +76,6 @@ def rehearse(site: Site, image: Image, proposal: Plan) -> Rehearsal:
     untouched = staging.keys() - touched - rewritten
     written = [path for path in result.tensors if survivors.get(path) not in untouched]
     written = [path for path in written if path in survivors or not Marking.never_written(result.tensors[path])]
-    constants = [path for path, value in result.constants.items() if blank.constants.get(path) != value]
     return Rehearsal(affected, busy, result, written, constants, survivors, untouched, rewritten, operations)
 
 
@@ -112,4 +117,8 @@ def plan_holds(site: Site, plan: Plan, image: Image, rehearsal: Rehearsal) -> bo
     expected = rehearsal.result
     return all(
         path in result.tensors and same(result.tensors[path], expected.tensors[path]) for path in rehearsal.written
-    ) and all(result.constants.get(path) == expected.constants[path] for path in rehearsal.constants)
+    ) and all(
+        result.constants.get(path) == expected.constants[path]
+        for path in rehearsal.constants
+        if path[0] in rehearsal.busy
+    )

@@ -1,13 +1,11 @@
 """Keeps the previous contents of live storage for the length of an attempt."""
 
-import logging
 from collections.abc import Mapping
 
 import torch
 
 from qrefit._manifest.entry import aligned
-
-_log = logging.getLogger("qrefit")
+from qrefit._receiver.notices import Notices
 
 
 def _copy(targets: list[torch.Tensor], sources: list[torch.Tensor]) -> None:
@@ -18,13 +16,12 @@ def _copy(targets: list[torch.Tensor], sources: list[torch.Tensor]) -> None:
 class Rollback:
     """On the device a layer is saved just before it is written. On the host all are saved before the pause."""
 
-    def __init__(self, device: torch.device) -> None:
-        self._device = device
+    def __init__(self, device: torch.device, notices: Notices) -> None:
+        self._device, self._notices = device, notices
         self._host = torch.empty(0, dtype=torch.uint8, device="cpu")  # Pinning is slow, so this is reused.
         self._live: Mapping[str, list[torch.Tensor]] = {}
         self._copies: dict[str, list[torch.Tensor]] = {}
         self._saved: set[str] = set()
-        self._warned = False
         self.place: str | None = None
 
     def open(self, live: Mapping[str, list[torch.Tensor]], place: str, headroom: int) -> None:
@@ -45,9 +42,10 @@ class Rollback:
             return torch.empty(size, dtype=torch.uint8, device=self._device)
         if place == "gpu" or (place == "auto" and torch.cuda.mem_get_info(self._device)[0] > size + headroom):
             return torch.empty(size, dtype=torch.uint8, device=self._device)
-        if place == "auto" and not self._warned:
-            _log.warning("The GPU has no room for a rollback copy of %.1f GB, so it goes to the host.", size / 1e9)
-            self._warned = True
+        if place == "auto":
+            self._notices.add(
+                "The GPU has no room for a rollback copy of {:.1f} GB, so it goes to the host.", size / 1e9
+            )
         if len(self._host) != size:
             self._host = torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=True)
         return self._host

@@ -10,6 +10,7 @@ from torch import nn
 from qrefit._dialects import members
 from qrefit._receiver.adapter import Adapter
 from qrefit._receiver.blank import Blank, Seed
+from qrefit._receiver.notices import Notices
 from qrefit._receiver.plan import Plan
 from qrefit._receiver.scope import ancestors
 
@@ -36,6 +37,7 @@ class Site:
     blank: Blank
     scope: list[str]
     seeds: list[Seed]
+    notices: Notices
 
     def modules(self, names: Collection[str]) -> dict[str, nn.Module]:
         return {name: self.blank.modules[name] for name in self.scope if name in names}

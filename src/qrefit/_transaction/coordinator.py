@@ -175,13 +175,13 @@ class Coordinator:
     def _commit(self, attempt: _Attempt, message: Message, payload: Any) -> Message:
         self._pause(attempt)
         ranks = self._ranks(attempt.begin | {"op": "vote"})
+        outcome = {key: sorted({each for rank in ranks for each in rank[key]}) for key in ("differing", "notices")}
         if attempt.begin["verify"]:
-            outcome = {"differing": sorted({name for rank in ranks for name in rank["differing"]})}
             return self._close(attempt, outcome)
         version = message["version"]
         self._host.publish(version, None)
         self.version, self._last_version, self.blocked = version, version, None
-        return self._close(attempt, {"committed": version})
+        return self._close(attempt, {"committed": version, **outcome})
 
     def _abort(self, attempt: _Attempt, message: Message, payload: Any) -> Message:
         raise SyncError("The trainer gave this attempt up.")

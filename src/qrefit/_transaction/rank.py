@@ -89,7 +89,7 @@ class Rank:
         differing = self.receiver.vote()
         if not message["verify"]:
             self._flush()
-        return {"differing": differing}
+        return {"differing": differing, "notices": self.receiver.notices.take()}
 
     def _on_roll_back(self, message: Message) -> Message:
         return {"whole": self.receiver.roll_back()}
@@ -115,8 +115,8 @@ class Rank:
     def _on_usage(self, message: Message) -> Message:
         device = self.receiver.device
         usage = {
-            "device_bytes": torch.cuda.memory_reserved(device) if device.type == "cuda" else 0,
-            "allocated_bytes": torch.cuda.memory_allocated(device) if device.type == "cuda" else 0,
+            "reserved_bytes": torch.cuda.memory_reserved(device) if device.type == "cuda" else 0,
+            "device_bytes": torch.cuda.memory_allocated(device) if device.type == "cuda" else 0,
             "peak_bytes": torch.cuda.max_memory_allocated(device) if device.type == "cuda" else 0,
             "rss_bytes": int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE"),
             "open_files": len(os.listdir("/proc/self/fd")),

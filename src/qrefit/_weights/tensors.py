@@ -1,6 +1,7 @@
 """One stream of named tensors from a module, a mapping or an iterable."""
 
 from collections.abc import Iterable, Iterator, Mapping
+from operator import attrgetter
 from os import PathLike
 from typing import Any, NamedTuple
 
@@ -38,6 +39,8 @@ def named_tensors(weights: Any) -> NamedTensors:
     weights = handover.weights
     if isinstance(weights, nn.Module):
         return _of_module(weights, handover)
+    if isinstance(weights, dict) and _is_plain(weights):
+        return NamedTensors(weights.items(), False, {})
     if isinstance(weights, Mapping) and not isinstance(weights, dict):
         # Its tensors are read when they are asked for, and its scales are needed first.
         names = sorted(weights, key=lambda name: not is_state(str(name)))
@@ -58,6 +61,14 @@ def named_tensors(weights: Any) -> NamedTensors:
             return NamedTensors(checked, False, handover.scales)
     items = ((name, whole(tensor)) for name, tensor in handover.sift(map(_checked, pairs)))
     return NamedTensors(items, True, handover.scales)
+
+
+def _is_plain(weights: dict[Any, Any]) -> bool:
+    """Whether nothing below would find anything. No loop here runs in Python, since an MoE has many tensors."""
+    if not (set(map(type, weights)) <= {str} and set(map(type, weights.values())) <= set(_PLAIN)):
+        return False
+    names = "\n".join(weights)
+    return STATE_KEY not in names and "lora_" not in names and not any(map(attrgetter("is_meta"), weights.values()))
 
 
 def _checked(pair: Any) -> Pair:

@@ -23,7 +23,7 @@ CONFIG = {
     "num_key_value_heads": 2,
     "head_dim": 128,
     "num_experts": 8,
-    "num_experts_per_tok": 4,
+    "num_experts_per_tok": 8,  # All of them: at a near tie in the router, rounding would pick other experts.
     "norm_topk_prob": True,
     "max_position_embeddings": 512,
     "tie_word_embeddings": False,
