@@ -10,6 +10,8 @@ from qrefit._errors import QrefitError
 
 # A PEFT layer, and the name of one of its adapters.
 Delta = tuple[Any, str]
+# Marks a PEFT layer that has a `Bypass`.
+BYPASSED = "_qrefit_bypassed"
 
 
 def adapters_around(outer: Any) -> list[Any]:
@@ -65,12 +67,12 @@ def merge(weight: torch.Tensor, deltas: list[Delta]) -> torch.Tensor:
 
 
 class Bypass:
-    """Stands for a PEFT layer's `forward`. The module inside has the adapter in its weight already."""
+    """Has the `forward` for a PEFT layer. The module inside has the adapter in its weight already."""
 
     def __init__(self, layer: nn.Module) -> None:
         self.layer: Any = layer
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
         if kwargs.pop("adapter_names", None) is not None:
             raise QrefitError("Under QAT a batch has one merged weight. Use set_adapter() in place of adapter_names.")
         if self.layer.disable_adapters and self.layer.merged:

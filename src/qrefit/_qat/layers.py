@@ -29,13 +29,13 @@ class _View:
 
 
 class QuantizedForward:
-    """Stands for the `forward` of a module that multiplies its first argument by its `weight`."""
+    """Has the `forward` for a module that multiplies its first argument by its `weight`."""
 
     def __init__(self, module: nn.Module, weights: Mapping[str, Weight]) -> None:
         self.module: Any = module
         self.weights = dict(weights)
 
-    def __call__(self, *args: Any, **kwargs: Any) -> torch.Tensor:
+    def forward(self, *args: Any, **kwargs: Any) -> torch.Tensor:
         x = args[0] if args else kwargs.pop("input" if "input" in kwargs else "hidden_states")
         if torch.is_autocast_enabled(x.device.type):
             # The engine rounds what has been cast already.
@@ -84,7 +84,7 @@ def _expert_by_expert(
     ups, downs = getattr(experts, up).unbind(), experts.down_proj.unbind()
     total = torch.zeros_like(hidden_states)
     for expert in top_k_index.unique().tolist():
-        ranks, tokens = torch.where(top_k_index.T == expert)
+        ranks, tokens = torch.where(top_k_index.t() == expert)
         biases = [getattr(experts, f"{name}_bias")[expert] if experts.has_bias else None for name in (up, "down_proj")]
         inner = activate(F.linear(hidden_states[tokens], ups[expert], biases[0]))
         weighted = F.linear(inner, downs[expert], biases[1]) * top_k_weights[tokens, ranks, None]

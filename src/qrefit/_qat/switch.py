@@ -10,7 +10,7 @@ from torch import nn
 from qrefit._errors import QrefitError, RecipeError
 from qrefit._formats import get_format
 from qrefit._manifest import Manifest
-from qrefit._qat.adapters import Bypass
+from qrefit._qat.adapters import BYPASSED, Bypass
 from qrefit._qat.coverage import cover
 from qrefit._qat.layers import QuantizedForward
 from qrefit._qat.scales import InputScales
@@ -29,6 +29,7 @@ class Qat:
 
     def remove(self, model: nn.Module) -> None:
         for module in self.modules:
+            vars(module).pop(BYPASSED, None)
             if _slot(module) == "forward":
                 vars(module).pop("forward", None)
             else:
@@ -64,8 +65,11 @@ def enable_qat(model: nn.Module, recipe: Recipe, *, weight_only: Collection[str]
     if OWNER in vars(inner):
         scales.restore(vars(inner)[OWNER].state())
     disable_qat(inner)
-    for module, forward in forwards:
-        vars(module)[_slot(module)] = forward
+    for module, stand_in in forwards:
+        # A bound method can be copied and pickled, and torch.compile does not specialize a graph on its identity.
+        vars(module)[_slot(module)] = stand_in.forward
+        if isinstance(stand_in, Bypass):
+            vars(module)[BYPASSED] = True
     vars(inner)[QAT] = Qat(recipe, formats, [module for module, _ in forwards])
     if sites:
         scales.attach(inner)
@@ -99,7 +103,7 @@ def _slot(module: nn.Module) -> str:
 
 def _check_unpatched(module: nn.Module) -> None:
     present = vars(module).get(_slot(module))
-    if present is None or isinstance(present, QuantizedForward | Bypass):
+    if present is None or isinstance(getattr(present, "__self__", None), QuantizedForward | Bypass):
         return
     if getattr(present, "__func__", None) is not type(module).forward:
         raise QrefitError(

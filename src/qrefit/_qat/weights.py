@@ -41,7 +41,7 @@ class Weight:
         """The master, and the adapters that are merged into it."""
         wrappers = self.wrappers()
         for layer in wrappers:
-            if not isinstance(layer.forward, adapters.Bypass) and not hasattr(layer, "_old_forward"):
+            if not hasattr(layer, adapters.BYPASSED):
                 raise QrefitError(f"{self.name} got an adapter after enable_qat. Call enable_qat again.")
         master, deltas = getattr(self.module, self.attribute), adapters.deltas_of(wrappers, self.attribute)
         for tensor in (master, *adapters.factors(deltas)):

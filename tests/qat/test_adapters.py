@@ -1,0 +1,75 @@
+"""With LoRA it is the merged weight that is quantized."""
+
+import pytest
+import torch
+
+import qrefit
+from qrefit import EmbeddedEngine, QrefitError, Recipe
+from tests.tiny_models import tiny_model
+from tests.trainers import assert_same, gradients, logprobs, tokens
+
+peft = pytest.importorskip("peft")
+
+
+def adapted(model, **settings):
+    torch.manual_seed(0)
+    settings = {"target_modules": ["q_proj", "v_proj"], "r": 4, "lora_alpha": 6, "init_lora_weights": False} | settings
+    return peft.get_peft_model(model, peft.LoraConfig(**settings))
+
+
+@pytest.mark.parametrize("format", ["mxfp4", "nvfp4"])
+@pytest.mark.parametrize("experts", [False, True])
+def test_the_trainer_computes_what_the_engine_gets(folder_of, format, experts):
+    stacks = ["mlp.experts.gate_up_proj", "mlp.experts.down_proj"] if experts else None
+    model, recipe = adapted(tiny_model("qwen3_moe"), target_parameters=stacks), Recipe(format, format)
+    engine = EmbeddedEngine(folder_of("qwen3_moe"), recipe, device="cpu")
+    qrefit.enable_qat(model, recipe)
+    with model.disable_adapter():
+        assert torch.equal(logprobs(model, tokens()), engine.logprobs(tokens()))
+    found = gradients(model, tokens())
+    assert len(found) == 8 + 8 * experts and all(gradient.any() for gradient in found.values())
+    model.train().gradient_checkpointing_enable()
+    assert_same(gradients(model, tokens()), found)
+    with qrefit.connect(engine) as link:
+        link.sync(model)
+    assert torch.equal(logprobs(model, tokens()), engine.logprobs(tokens()))
+    assert torch.equal(logprobs(model.merge_and_unload(), tokens()), engine.logprobs(tokens()))
+
+
+def test_gradients_reach_the_factors_through_the_merged_weight():
+    model = adapted(tiny_model("llama").float())
+    qrefit.enable_qat(model, Recipe("mxfp4", activations=False))
+    layer, x = model.base_model.model.model.layers[0].self_attn.q_proj, torch.randn(3, 256)
+    layer(x).sum().backward()
+    a, b, merged = layer.lora_A["default"].weight, layer.lora_B["default"].weight, x.sum(0).expand(256, -1)
+    expected = (1.5 * b.T @ merged.bfloat16().float(), 1.5 * merged.bfloat16().float() @ a.T)
+    torch.testing.assert_close((a.grad, b.grad), expected, atol=1e-2, rtol=1e-2)
+
+
+def test_it_compiles_as_one_graph():
+    torch._dynamo.reset()
+    model = adapted(tiny_model("llama", num_hidden_layers=1), target_modules=["up_proj"])
+    qrefit.enable_qat(model, Recipe("nvfp4"))
+    expected = gradients(model, tokens())
+    model.base_model.model.model.layers[0].mlp.compile(fullgraph=True, backend="aot_eager")
+    assert_same(gradients(model, tokens()), expected)
+
+
+def test_an_adapter_that_comes_later_needs_another_call():
+    model, expected = tiny_model("llama"), adapted(tiny_model("llama"))
+    qrefit.enable_qat(model, Recipe("mxfp4"))
+    model = adapted(model)
+    with pytest.raises(QrefitError, match="Call enable_qat again"):
+        logprobs(model, tokens())
+    for each in (model, expected):
+        qrefit.enable_qat(each, Recipe("mxfp4"))
+    assert torch.equal(logprobs(model, tokens()), logprobs(expected, tokens()))
+    qrefit.disable_qat(model)
+    assert torch.equal(logprobs(model, tokens()), logprobs(adapted(tiny_model("llama")), tokens()))
+
+
+def test_what_a_merged_weight_cannot_do_is_said():
+    with pytest.raises(QrefitError, match="not plain LoRA"):
+        qrefit.enable_qat(adapted(tiny_model("llama"), use_dora=True), Recipe("fp8"))
+    with pytest.warns(UserWarning, match="lora_dropout has no effect"):
+        qrefit.enable_qat(adapted(tiny_model("llama"), lora_dropout=0.1), Recipe("fp8"))
