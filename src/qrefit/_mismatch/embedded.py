@@ -19,7 +19,7 @@ class _Draw(LogitsProcessor):
         self.logprobs: list[torch.Tensor] = []
         self.experts: dict[int, list[torch.Tensor]] = {}
 
-    def __call__(self, input_ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:  # type: ignore[override]
+    def __call__(self, input_ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
         logprobs = scores.float().log_softmax(-1)
         if logprobs.isnan().any():
             raise QrefitError("The engine's logits hold NaN or infinity. Check that the checkpoint runs in its dtype.")

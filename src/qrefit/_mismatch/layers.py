@@ -59,7 +59,7 @@ def frontier(layers: Sequence[Layer]) -> list[list[Layer]]:
     for row in reversed(range(len(layers))):
         chosen[row] = taken[row, rooms]
         rooms = rooms - chosen[row] * costs[row]
-    return [[layers[row] for row in np.flatnonzero(column)] for column in chosen.T]
+    return [[layers[row] for row in np.flatnonzero(column).tolist()] for column in chosen.T]
 
 
 class Attribution:
