@@ -101,7 +101,8 @@ def test_an_unquantized_engine_gets_the_plugin_and_nothing_else(launch, tmp_path
     assert set(overrides(arguments)) == {"qrefit"}
     assert settings(arguments).recipe == Recipe()
     del arguments["json_model_override_args"]
-    assert arguments == {"model_path": str(tmp_path), "port": 1234, "custom_weight_loader": [LOADER]}
+    added = {"custom_weight_loader": [LOADER], "weight_version": "0"}
+    assert arguments == {"model_path": str(tmp_path), "port": 1234, **added}
 
 
 def test_settings_are_absent_from_other_engines_and_missed_where_they_were_lost():

@@ -3,7 +3,6 @@
 import concurrent.futures
 import contextlib
 import multiprocessing
-import multiprocessing.forkserver
 import os
 import tempfile
 
@@ -27,10 +26,7 @@ def children():
         with concurrent.futures.ProcessPoolExecutor(1, mp_context=context) as pool:
             return pool.submit(function, *args).result(timeout=300)
 
-    try:
-        yield run
-    finally:
-        multiprocessing.forkserver._forkserver._stop()
+    yield run  # The process that is forked serves later modules too, and ends with this one.
 
 
 class Loaded(Exception):

@@ -37,6 +37,7 @@ class Case(NamedTuple):
 
 BOTH = {
     "fp8-hopper": Case("qwen3_moe", FP8, HOPPER, "w13_weight_scale_inv float32"),
+    "fp8-triton": Case("qwen3_moe", FP8, HOPPER, "w13_weight_scale_inv float32", "triton", "triton"),
     "fp8-deepgemm": Case("qwen3_moe", UE8M0, BLACKWELL, "qkv_proj.weight_scale_inv int32"),
     "fp8-trtllm": Case("qwen3_moe", FP8, BLACKWELL, "w13_weight_scale_inv float32", TRTLLM, TRTLLM),
     "mxfp8-hopper": Case("qwen3_moe", MXFP8, HOPPER, "w13_weight_scale_inv float32"),

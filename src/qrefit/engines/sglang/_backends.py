@@ -196,7 +196,8 @@ def choose_backends(
     for (role, format), members in kinds.items():
         suits = _suit_deep_gemm(members, server_args)
         offer = OFFERS[role, format](Case(target, dispatcher, not native, activations, suits))
-        backend = _select(offer, server_args, f"{format or 'unquantized'} {NOUNS[role]}", target)
+        what = f"{format} {NOUNS[role]} with {target}" if format else "unquantized experts"
+        backend = _select(offer, server_args, what, target)
         if backend is not None:
             arguments[offer.argument] = backend
         if format and backend in offer.weight_only:
@@ -232,6 +233,6 @@ def _select(offer: Offer, server_args: Mapping[str, Any], what: str, target: Tar
     switched_off = chosen == "deep_gemm" and target.family >= 9 and not target.deep_gemm
     reason = " (DeepGEMM is switched off or not installed)" if switched_off else ""
     raise RecipeError(
-        f"{offer.argument}={chosen!r} cannot serve and refit this model's {what} with {target}{reason}. "
+        f"{offer.argument}={chosen!r} cannot serve and refit this model's {what}{reason}. "
         f"Leave it out, or use {' or '.join(map(repr, offer.refittable))}."
     )

@@ -31,7 +31,7 @@ CONFIG = {
 }
 
 
-def write_checkpoint(folder: Path, seed: int) -> None:
+def write_model(folder: Path, seed: int) -> None:
     """Another seed changes every tensor, and the experts' magnitude too, so that a stale scale shows in the output."""
     generator = torch.Generator().manual_seed(seed)
     tensors = {}

@@ -19,15 +19,15 @@ from typing import Any
 
 import torch
 
-import qrefit
 from qrefit._dialects import SGLangDialect
 from qrefit._errors import QrefitError, RecipeError
+from qrefit._export.checkpoint import write_checkpoint
 from qrefit._recipe import Recipe
 from qrefit.engines.sglang._backends import FP4_GEMM, FP8_GEMM, MOE
 from qrefit.engines.sglang._flags import require_sglang
 from qrefit.engines.sglang._launch import launch_args
 from qrefit.engines.sglang._selftest.judge import Check, judge
-from qrefit.engines.sglang._selftest.model import small_engine, write_checkpoint
+from qrefit.engines.sglang._selftest.model import small_engine, write_model
 from qrefit.engines.sglang._settings import Settings
 
 LOG_LINES = 60
@@ -70,7 +70,7 @@ def run_selftest(
         root, log_folder = Path(scratch), logs or Path(scratch)
         log_folder.mkdir(parents=True, exist_ok=True)
         for seed, name in enumerate("AB"):
-            write_checkpoint(root / name, seed)
+            write_model(root / name, seed)
         arguments = launch_args(root / "A", recipe, **flags)
         settings = Settings.from_server_args(SimpleNamespace(**{"custom_weight_loader": None} | arguments))
         if settings is None:
@@ -82,7 +82,7 @@ def run_selftest(
         workers = {"refitted": start("refitted", arguments, [str(root / "B"), str(root / "A")], syncs)}
         for name in "AB":
             cold = root / f"cold-{name}"
-            qrefit.save(str(root / name), settings.recipe, cold, dialect=SGLangDialect(settings.mxfp8_as_fp8))
+            write_checkpoint(root / name, settings.recipe, cold, SGLangDialect(settings.mxfp8_as_fp8))
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore")  # They would be the same as the first engine's.
                 workers[cold.name] = start(cold.name, launch_args(cold, settings.recipe, **flags), [], 0)
