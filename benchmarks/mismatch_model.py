@@ -51,7 +51,7 @@ def windows(text: torch.Tensor, count: int, length: int) -> torch.Tensor:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("folder", type=Path)
-    parser.add_argument("--seconds", type=float, default=15)
+    parser.add_argument("--seconds", type=float, default=12)
     parser.add_argument("--batch", type=int, default=128)
     parser.add_argument("--layers", type=int, default=4)
     options = parser.parse_args()

@@ -3,7 +3,7 @@
     python benchmarks/mismatch_model.py model && python benchmarks/mismatch_sglang.py model results
 
 The figures are those of `qrefit mismatch --url`. This script also starts the servers, all at once on one device, and
-keeps what they sampled in `results/samples.pt`.
+scores the FP8 formats' samples with other roundings of the activations. `results/results.json` has every figure.
 """
 
 import argparse
@@ -18,10 +18,11 @@ import traceback
 import urllib.request
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from contextlib import ExitStack, suppress
-from dataclasses import asdict, replace
+from dataclasses import replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from threading import Lock
+from unittest.mock import patch
 
 import mismatch_operations as operations
 import torch
@@ -80,19 +81,26 @@ class Server:
         self._process.wait()
 
 
+def with_float_scales(x: torch.Tensor, *_: object) -> torch.Tensor:
+    """Activations as block FP8 kernels round them when given MXFP8's blocks: the scale is `amax / 448`, unrounded."""
+    blocks = x.float().unflatten(-1, (-1, 32))
+    amax = blocks.abs().amax(-1, keepdim=True).clamp(min=1e-10)
+    return ((blocks * (448 / amax)).to(torch.float8_e4m3fn).float() * (amax / 448)).flatten(-2).to(x.dtype)
+
+
 def measure(servers: list[Server], options: argparse.Namespace) -> bool:
     # The servers are starting while these are imported.
     from qrefit._cli.reporting import out
     from qrefit._mismatch.prompts import read_prompts
     from qrefit._mismatch.report import as_json, recipe_table
     from qrefit._mismatch.server import sample_server
-    from qrefit._mismatch.study import Study
+    from qrefit._mismatch.study import Rollout, Study
     from qrefit._mismatch.trainer import with_qat
 
     prompts = read_prompts(options.model / "prompts.jsonl")
     study = Study(options.model, prompts, sequences=options.sequences, max_tokens=options.max_tokens, batch_size=BATCH)
     model, lock, started = study.trainer, Lock(), time.monotonic()
-    results, document, kept = {}, {}, {}
+    results, document = {}, {}
 
     def run(server: Server) -> None:
         server.wait()
@@ -100,24 +108,25 @@ def measure(servers: list[Server], options: argparse.Namespace) -> bool:
         with lock:
             recipe = study.prepare_server(server.url)
         rollout = study.sample_server(server.url, recipe)
-        with lock:
-            results[server.name] = replace(study.result(rollout), name=server.name)
-            document[server.name] = as_json(results[server.name])
-            kept[server.name] = [asdict(sample) for sample in rollout.samples]
-            save()
         text = [token for sample in rollout.samples for token in sample.prompt + sample.tokens][: operations.TOKENS]
         prefill = replace(study.sampling, prompts=[text], max_tokens=1)
         sample_server(server.url, None, prefill, model.config.num_hidden_layers)
-        with lock, ExitStack() as stack:
-            if study.quantizes(recipe):
-                stack.enter_context(with_qat(model, recipe))
-            document[server.name]["operations"] = operations.differences(model, server.folder)
-            save()
+        with lock:
+            examine(server.name, server, rollout)
+            if recipe.linear:
+                examine(
+                    f"{server.name}, weights only", server, replace(rollout, recipe=replace(recipe, activations=False))
+                )
+            if recipe.linear == "mxfp8":
+                with patch("qrefit._kernels.fake_quantize_input", with_float_scales):
+                    examine(f"{server.name}, float scales", server, rollout)
         print(f"{server.name} is done after {time.monotonic() - started:.0f} s", flush=True)
 
-    def save() -> None:
+    def examine(name: str, server: Server, rollout: Rollout) -> None:
+        results[name] = replace(study.result(rollout), name=name)
+        with with_qat(model, rollout.recipe):
+            document[name] = as_json(results[name]) | {"operations": operations.differences(model, server.folder)}
         (options.results / "results.json").write_text(json.dumps(document, indent=1))
-        torch.save(kept, options.results / "samples.pt")
 
     good = True
     with ThreadPoolExecutor(len(servers)) as pool:
@@ -128,11 +137,11 @@ def measure(servers: list[Server], options: argparse.Namespace) -> bool:
                 traceback.print_exception(error, limit=-3)
                 print((running[future].folder / "log").read_text(errors="replace")[-2500:], flush=True)
     if "bf16" in results:
-        out.print(recipe_table(results["bf16"], [results[name] for name in list(ENGINES)[1:] if name in results]))
+        out.print(recipe_table(results["bf16"], [results[name] for name in sorted(results) if name != "bf16"]))
     print("Difference between an operation's outputs, given one input. With QAT; the mean of the layers.")
-    for name, found in document.items():
-        errors = found.get("operations", {}).items()
-        print(f"{name:11}", *(f"{operation} {sum(each) / len(each):.3%} " for operation, each in errors))
+    for name, found in sorted(document.items()):
+        errors = found["operations"].items()
+        print(f"{name:25}", *(f"{operation} {sum(each) / len(each):.3%} " for operation, each in errors))
     return good
 
 

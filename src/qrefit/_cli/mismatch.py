@@ -82,7 +82,7 @@ def mismatch(
 
     urls, named = list(dict.fromkeys(url or ())), any(option is not None for option in (recipe, linear, moe))
     by_layer |= target_k3 is not None
-    if urls and (named or ignore or frozen or scale_rule or weight_only):
+    if urls and (named or ignore or frozen or scale_rule):
         raise RecipeError("A server is measured under its own recipe. Leave out either --url or the recipe's options.")
     if sync and not urls:
         raise QrefitError("--sync replaces a server's weights, and there is no --url.")
@@ -108,6 +108,8 @@ def mismatch(
         warnings.simplefilter("once", UserWarning)
         if urls:
             engines = [(each, study.prepare_server(each, api_key, sync=sync)) for each in urls]
+            if weight_only:
+                engines = [(each, replace(served, activations=False)) for each, served in engines]
         else:
             engines = [("", each) for each in _quantizing(study, recipes)]
         if by_layer and sum(study.quantizes(each) for _, each in engines) != 1:
@@ -203,6 +205,9 @@ def _print_tables(
         say("to measure it, add the --url of a BF16 server.")
     if any(result.recipe.moe and result.without_qat.rerouted is None for result in served):
         say("For `rerouted`, start the server with --enable-return-routed-experts.")
+    for result in served:
+        if result.recipe.activations and result.with_qat and result.with_qat.low > result.without_qat.high:
+            say(f"QAT makes {result.name} worse: the server rounds activations otherwise. Try --weight-only.")
     if advice:
         out.print()
         out.print(layer_table(layers))
