@@ -7,6 +7,7 @@ There is no output head, loss or optimizer, each of which would make QAT's share
 
 import argparse
 import copy
+import itertools
 import statistics
 import time
 from collections.abc import Callable, Iterator
@@ -40,6 +41,23 @@ def with_qrefit(recipe: qrefit.Recipe, model: torch.nn.Module) -> Iterator[torch
     qrefit.enable_qat(model, recipe)
     yield model
     qrefit.disable_qat(model)
+
+
+@contextmanager
+def with_moving_weights(model: torch.nn.Module) -> Iterator[torch.nn.Module]:
+    """NVFP4's worst case: every expert's global scale changes at every step. `measure` does not time `zero_grad`."""
+    factors = itertools.cycle((2.0, 0.5))
+
+    def zero_grad() -> None:
+        type(model).zero_grad(model)
+        torch._foreach_mul_([weight.data for weight in model.parameters() if weight.ndim == 3], next(factors))
+
+    model.zero_grad = zero_grad
+    with with_qrefit(qrefit.Recipe("nvfp4", "nvfp4"), model):
+        yield model
+    if next(factors) == 0.5:
+        torch._foreach_mul_([weight.data for weight in model.parameters() if weight.ndim == 3], 0.5)
+    del model.zero_grad
 
 
 class StraightThrough(torch.autograd.Function):
@@ -100,6 +118,7 @@ def variants(torchao: bool) -> dict[str, Variant]:
     found: dict[str, Variant] = {}
     for format in ("fp8", "mxfp8", "mxfp4", "nvfp4"):
         found[f"qrefit {format}"] = partial(with_qrefit, qrefit.Recipe(format, format))
+    found["qrefit nvfp4, every global scale changing"] = with_moving_weights
     for format in ("mxfp4", "nvfp4"):
         found[f"qrefit {format}, experts' weights only"] = partial(
             with_qrefit, qrefit.Recipe(moe=format, activations=False)
@@ -140,9 +159,7 @@ def build(layers: int, tiny: bool) -> torch.nn.Module:
 def table(model: torch.nn.Module, sequences: int, tokens: int, steps: int, chosen: dict[str, Variant]) -> None:
     shape, layers = (sequences, tokens // sequences, model.config.hidden_size), model.config.num_hidden_layers
     x = torch.randn(shape, dtype=torch.bfloat16, device=model.device, requires_grad=True)
-    print(
-        f"\n{sequences} x {shape[1]} tokens, gradient checkpointing {'on' if model.is_gradient_checkpointing else 'off'}"
-    )
+    print(f"\n{sequences} x {shape[1]} tokens{', gradient checkpointing' * model.is_gradient_checkpointing}")
     print("| Variant | ms a layer | BF16 just before | Added | GiB a layer kept for backward |\n" + "|---" * 5 + "|")
     for name, variant in {"BF16": nullcontext, **chosen}.items():
         # Clocks drift as the GPU warms, so each variant has a baseline of its own.

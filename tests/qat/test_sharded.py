@@ -62,7 +62,8 @@ def on_each_rank(folder, scratch, rank):
         )
     engine, expected = (qrefit.EmbeddedEngine(folder, RECIPE, device="cpu") for _ in range(2))
     with qrefit.connect(engine) as link, qrefit.connect(expected) as other:
-        other.sync(plain)
+        with pytest.warns(UserWarning, match="Only this rank's"):
+            other.sync(plain)
         link.sync(model.state_dict())
         assert engine_scales(engine) == engine_scales(expected) and max(engine_scales(engine).values()) == 2
         with torch.no_grad():

@@ -43,12 +43,21 @@ def made(monkeypatch):
     return storages
 
 
-@pytest.mark.parametrize("experts", ["eager", "grouped_mm", "batched_mm"])
+@pytest.fixture(params=["eager", "grouped_mm", "batched_mm"])
+def experts(request, family):
+    """An experts implementation in which this version of transformers can train the family, without QAT."""
+    model = tiny_model(family, num_hidden_layers=1)
+    try:
+        model.set_experts_implementation(request.param)
+        gradients(model, tokens(length=2))
+    except (RuntimeError, ValueError) as error:
+        pytest.skip(str(error)[:100])
+    return request.param
+
+
 @pytest.mark.parametrize("family", ["qwen3_moe", "granitemoe"])
 def test_gradients_are_those_of_a_model_that_holds_the_rounded_weights(family, experts):
     plain = tiny_model(family, num_hidden_layers=1)
-    if not plain._can_set_experts_implementation():
-        experts = "eager"
     plain.set_experts_implementation(experts)
     for name, weight in plain.named_parameters():
         if weight.ndim == 3 or name.endswith("_proj.weight"):
@@ -57,11 +66,8 @@ def test_gradients_are_those_of_a_model_that_holds_the_rounded_weights(family, e
     assert_same(gradients(model, tokens()), gradients(plain, tokens()))
 
 
-@pytest.mark.parametrize("experts", ["eager", "grouped_mm", "batched_mm"])
 @pytest.mark.parametrize("family", ["qwen3_moe", "granitemoe"])
 def test_both_inputs_of_an_expert_are_rounded(family, experts):
-    if not tiny_model(family, num_hidden_layers=1)._can_set_experts_implementation():
-        experts = "eager"
     # With every token sent to the only expert, the block is two products.
     count = "num_experts" if family == "qwen3_moe" else "num_local_experts"
     model = trainer(Recipe(moe="nvfp4"), family, experts, **{count: 1}, num_experts_per_tok=1)
@@ -85,7 +91,7 @@ def test_both_inputs_of_an_expert_are_rounded(family, experts):
 def test_an_experts_implementation_that_hides_its_steps_is_refused():
     model = trainer()
     model.config._experts_implementation_internal = "sonicmoe"
-    with pytest.raises(QrefitError, match="sonicmoe.*grouped_mm"):
+    with pytest.raises(QrefitError, match=r"sonicmoe.*grouped_mm"):
         model(tokens())
 
 
@@ -104,12 +110,29 @@ def test_no_rounded_weight_outlives_its_layer(made, experts, autocast):
         gc.enable()
 
 
+def test_fused_matrices_share_work_only_for_the_same_input():
+    model, fresh = trainer(family="llama"), trainer(family="llama")
+    attention, expected = (each.model.layers[0].self_attn for each in (model, fresh))
+    x = torch.randn(4, 256).bfloat16()
+    attention.q_proj(x)
+    assert torch.equal(attention.k_proj(x + 1), expected.k_proj(x + 1))
+    attention.q_proj(x)
+    x *= 3
+    assert torch.equal(attention.k_proj(x), expected.k_proj(x.clone()))
+    for each in (attention, expected):
+        each.v_proj.weight.data *= 3
+    assert torch.equal(attention.k_proj(x), expected.k_proj(x.clone()))
+    with torch.no_grad():
+        attention.q_proj(x.requires_grad_())
+    assert torch.autograd.grad(attention.k_proj(x).sum(), x)[0].any()
+
+
 def test_a_step_before_the_backward_pass_is_an_error():
     model = trainer()
     loss = logprobs(model, tokens()).sum()
     with torch.no_grad():
         model.model.layers[0].self_attn.o_proj.weight.mul_(2)
-    with pytest.raises(QrefitError, match="o_proj.weight changed between"):
+    with pytest.raises(QrefitError, match=r"o_proj\.weight changed between"):
         loss.backward()
 
 

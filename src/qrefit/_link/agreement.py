@@ -5,6 +5,8 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
+import torch.distributed as dist
+
 from qrefit._errors import SyncError
 from qrefit._link.replica import Replica
 from qrefit._recipe import Recipe
@@ -40,7 +42,7 @@ class Agreement:
                 "These weights came without NVFP4 activation scales, so the engine's are back at their default. "
                 "Send the model or its state_dict(): named_parameters() has no scales."
             )
-        if handover.exponents and not handover.groups and getattr(handover.owner, "is_parallel", False):
+        if handover.owner is not None and not handover.groups and dist.is_initialized() and dist.get_world_size() > 1:
             self._warn(
                 "Only this rank's NVFP4 activation scales were sent, and the other ranks keep their old ones. "
                 "Call sync from every rank, with their process group given to connect."

@@ -11,7 +11,7 @@ from qrefit._manifest import Manifest, naming
 from qrefit._qat import adapters
 from qrefit._qat.layers import QuantizedExperts, QuantizedForward
 from qrefit._qat.scales import Site
-from qrefit._qat.weights import Weight
+from qrefit._qat.weights import Fusion, Weight
 from qrefit._weights.names import WRAPPED
 
 
@@ -25,7 +25,7 @@ class Coverage(NamedTuple):
 def cover(model: nn.Module, manifest: Manifest, weight_only: Collection[str]) -> Coverage:
     """Changes nothing in the model."""
     forwards: list[tuple[nn.Module, Any]] = []
-    fused: dict[tuple[str, int], list[Weight]] = {}
+    fusions: dict[tuple[str, str, int], Fusion] = {}
     inputs: dict[str, tuple[dict[str, None], list[Weight]]] = {}
     missing = {
         entry.member_name(member): None for entry in manifest.entries if entry.format for member in range(entry.count)
@@ -42,21 +42,21 @@ def cover(model: nn.Module, manifest: Manifest, weight_only: Collection[str]) ->
             if any(piece.transposed for piece in pieces) or any(entry.format != format for entry in entries):
                 raise RecipeError(f"QAT cannot split {name} as engines do. Add it to the recipe's `ignore`.")
             rounds = first.activations and format not in weight_only
+            group = first.group or first.name
+            fusion = fusions.setdefault((group, format, pieces[0].first), Fusion())
             weights[attribute] = weight = Weight(
-                name, module, attribute, parent, key, format, str(first.rule), first.dtype, len(pieces), rounds
+                name, module, attribute, parent, key, format, str(first.rule), first.dtype, len(pieces), rounds, fusion
             )
+            fusion.weights.append(weight)
             for entry, piece in zip(entries, pieces, strict=True):
                 for member in range(piece.first, piece.first + piece.count):
                     missing.pop(entry.member_name(member), None)
-            if FORMATS[format].has_global:
-                weight.fused = fused.setdefault((first.group or first.name, pieces[0].first), [])
-                weight.fused.append(weight)
-                if rounds:
-                    names, readers = inputs.setdefault(first.group or first.name, ({}, []))
-                    # An export without a configuration goes by the names in memory.
-                    local = naming.stacked_members(name) or [naming.split_member(name)[0]]
-                    names |= dict.fromkeys([*(entry.name for entry in entries), *local])
-                    readers.append(weight)
+            if rounds and FORMATS[format].has_global:
+                names, readers = inputs.setdefault(group, ({}, []))
+                # An export without a configuration goes by the names in memory.
+                local = naming.stacked_members(name) or [naming.split_member(name)[0]]
+                names |= dict.fromkeys([*(entry.name for entry in entries), *local])
+                readers.append(weight)
         if weights:
             forwards += _forwards(path, module, weights)
     if missing:
@@ -85,13 +85,11 @@ def _modules(parent: nn.Module, prefix: str) -> Iterator[tuple[str, nn.Module, s
 
 
 def _forwards(path: str, module: nn.Module, weights: dict[str, Weight]) -> Iterator[tuple[nn.Module, Any]]:
+    up = "gate_up_proj" if getattr(module, "has_gate", True) else "up_proj"
     if list(weights) == ["weight"]:
         yield module, QuantizedForward(module, weights)
-    elif hasattr(module, "has_gate") and set(weights) <= {
-        "gate_up_proj" if module.has_gate else "up_proj",
-        "down_proj",
-    }:
-        yield module, QuantizedExperts(module, weights)
+    elif hasattr(module, "has_gate") and set(weights) <= {up, "down_proj"}:
+        yield module, QuantizedExperts(module, weights, up)
     else:
         raise RecipeError(
             f"QAT cannot run {path}, a {type(module).__name__}, with quantized {', '.join(weights)}. "

@@ -4,6 +4,7 @@ Nothing is put in a parameter's place, so whatever reads the module, at any time
 """
 
 from collections.abc import Callable, Mapping
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -29,26 +30,27 @@ class _View:
 
 
 class QuantizedForward:
-    """Has the `forward` for a module that multiplies its first argument by its `weight`."""
+    """Has the `forward` for a module that multiplies its first argument by its parameter `first`."""
 
-    def __init__(self, module: nn.Module, weights: Mapping[str, Weight]) -> None:
+    def __init__(self, module: nn.Module, weights: Mapping[str, Weight], first: str = "weight") -> None:
         self.module: Any = module
-        self.weights = dict(weights)
+        self.weights, self.first = dict(weights), first
 
     def forward(self, *args: Any, **kwargs: Any) -> torch.Tensor:
         x = args[0] if args else kwargs.pop("input" if "input" in kwargs else "hidden_states")
-        if torch.is_autocast_enabled(x.device.type):
-            # The engine rounds what has been cast already.
-            x = x.to(torch.get_autocast_dtype(x.device.type))
-        if torch.compiler.is_compiling() or not would_be_kept():
-            values = {name: weight.now(x.dtype) for name, weight in self.weights.items()}
+        # The engine rounds what has been cast already.
+        dtype = torch.get_autocast_dtype(x.device.type) if torch.is_autocast_enabled(x.device.type) else x.dtype
+        first = self.weights.get(self.first)
+        if torch.compiler.is_compiling():
+            x = x.to(dtype) if first is None else first.round_input(x.to(dtype))
+            values = {name: weight.traced(dtype) for name, weight in self.weights.items()}
             return self.compute(values, x, *args[1:], **kwargs)
-        made = {name: weight.now_and_again(x.dtype) for name, weight in self.weights.items()}
-        with recomputing(list(made.values())):
+        x, amax = (x.to(dtype), None) if first is None else first.fusion.share(first, x, dtype)
+        made = {name: weight.made(dtype, amax if weight is first else None) for name, weight in self.weights.items()}
+        with recomputing(list(made.values())) if would_be_kept() else nullcontext():
             return self.compute({name: value for name, (value, _) in made.items()}, x, *args[1:], **kwargs)
 
     def compute(self, values: dict[str, Any], x: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
-        x = self.weights["weight"].round_input(x)
         return type(self.module).forward(_View(self.module, values), x, *args, **kwargs)
 
 
@@ -57,10 +59,8 @@ class QuantizedExperts(QuantizedForward):
 
     def compute(self, values: dict[str, Any], x: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
         module = self.module
-        up, between = ("gate_up_proj", "_apply_gate") if module.has_gate else ("up_proj", "act_fn")
+        between = "_apply_gate" if module.has_gate else "act_fn"
         forward: Callable[..., torch.Tensor] = type(module).forward
-        if up in self.weights:
-            x = self.weights[up].round_input(x)
         down = self.weights.get("down_proj")
         if down is not None and down.activations:
             activate = getattr(module, between)

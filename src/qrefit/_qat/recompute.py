@@ -15,7 +15,7 @@ class Recomputed:
 
     def __init__(self, name: str, make: Callable[[], torch.Tensor], sources: Sequence[torch.Tensor]) -> None:
         self._name, self._make = name, make
-        self._versions = [(source, source._version) for source in sources]
+        self._versions = [(source, source._version) for source in sources if not source.is_inference()]
         self._value: torch.Tensor | None = None
         self._left = 0
         self.uses = 0
@@ -39,7 +39,7 @@ def would_be_kept() -> bool:
     """
     if not torch.is_grad_enabled() or in_backward():
         return False
-    autograd = torch._C._autograd
+    autograd: Any = torch._C._autograd
     return autograd._saved_tensors_hooks_is_enabled() and autograd._top_saved_tensors_default_hooks(False) is None
 
 

@@ -6,6 +6,7 @@ import torch
 
 from qrefit import _kernels
 from qrefit._formats import FORMATS
+from qrefit._kernels.backends import launcher
 from qrefit._qat.scales import Site
 
 
@@ -61,6 +62,22 @@ def round_weight(
     if torch.compiler.is_compiling():
         return _weight_op(master, format, rule, shards, amax, dtype)
     return _StraightThrough.apply(master, _weight, (format, rule, shards, amax, dtype))
+
+
+def round_stack(
+    master: torch.Tensor, format: str, last_amax: torch.Tensor | None, dtype: torch.dtype
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """`round_weight` and `weight_amax` in NVFP4, for matrices that share their global scales with no others."""
+    known = last_amax is not None and last_amax.device == master.device
+    if known and master.is_cuda and master.ndim == 3 and launcher("cuda", dtype):
+        from qrefit._qat import guess
+
+        assert last_amax is not None
+        if guess.suits(master):
+            rounded, amax = guess.round_from_guess(master.detach(), last_amax, dtype)
+            return _StraightThrough.apply(master, lambda _: rounded.detach(), ()), amax
+    amax = _amax(master, dtype)
+    return round_weight(master, format, "amax", 1, amax, dtype), amax
 
 
 def weight_amax(master: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:

@@ -97,13 +97,6 @@ class InputScales:
         self.sites = list(sites)
         self.synced = False
         self._hooks: list[Any] = []
-        self._model: nn.Module | None = None
-
-    @property
-    def is_parallel(self) -> bool:
-        """Whether other ranks hold parts of the model."""
-        meshes = (getattr(weight, "device_mesh", None) for weight in self._model.parameters()) if self._model else ()
-        return any(mesh is not None and mesh.size() > 1 for mesh in meshes)
 
     def state(self) -> ScaleState:
         in_use: Exponents = {}
@@ -124,7 +117,7 @@ class InputScales:
         self.restore(ScaleState(exponents, {}, synced=True))
 
     def attach(self, model: nn.Module) -> None:
-        vars(model)[OWNER], self._model = self, model
+        vars(model)[OWNER] = self
         # A real buffer, since distributed checkpointing looks up every key of a state_dict on the model.
         model.register_buffer(STATE_KEY, self.state().to_tensor().to(next(model.parameters()).device))
         self._hooks = [

@@ -1,5 +1,6 @@
 """One quantized parameter: where its master is, and how that becomes the engine's weight."""
 
+import weakref
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -9,9 +10,10 @@ import torch.utils.checkpoint
 from torch import nn
 
 from qrefit._errors import QrefitError
+from qrefit._formats import FORMATS
 from qrefit._qat import adapters
 from qrefit._qat.recompute import Recomputed
-from qrefit._qat.rounding import round_input, round_weight, weight_amax
+from qrefit._qat.rounding import round_input, round_stack, round_weight, weight_amax
 from qrefit._qat.scales import Site
 
 
@@ -30,9 +32,9 @@ class Weight:
     dtype: torch.dtype
     shards: int
     activations: bool
+    fusion: "Fusion"
     site: Site | None = None
-    # All that share an NVFP4 global scale, this one included.
-    fused: list["Weight"] = field(default_factory=list)
+    last_amax: torch.Tensor | None = None
 
     def wrappers(self) -> list[Any]:
         return adapters.adapters_around(self.parent._modules[self.key])
@@ -53,35 +55,64 @@ class Weight:
                 )
         return master, deltas
 
-    def amax(self) -> torch.Tensor | None:
-        largest = None
-        for weight in self.fused:
-            with torch.no_grad():
-                own = weight_amax(adapters.merge(*weight.sources()), weight.dtype)
-            largest = own if largest is None else torch.maximum(largest, own)
-        return largest
-
     def rounded(
-        self, master: torch.Tensor, deltas: list[adapters.Delta], amax: torch.Tensor | None, dtype: torch.dtype
+        self, deltas: list[adapters.Delta], dtype: torch.dtype, master: torch.Tensor, amax: torch.Tensor | None
     ) -> torch.Tensor:
         """The engine's weight, to multiply activations of `dtype`."""
-        return round_weight(adapters.merge(master, deltas), self.format, self.rule, self.shards, amax, self.dtype).to(
-            dtype
+        merged = adapters.merge(master, deltas)
+        return round_weight(merged, self.format, self.rule, self.shards, amax, self.dtype).to(dtype)
+
+    def traced(self, dtype: torch.dtype) -> torch.Tensor:
+        """The weight under `torch.compile`, which a checkpoint tells to make it again in the backward pass."""
+        master, deltas = self.sources()
+        return torch.utils.checkpoint.checkpoint(
+            lambda *tensors: self.rounded(deltas, dtype, *tensors), master, self.fusion.amax(), use_reentrant=False
         )
 
-    def now(self, dtype: torch.dtype) -> torch.Tensor:
+    def made(self, dtype: torch.dtype, amax: torch.Tensor | None) -> tuple[torch.Tensor, Recomputed]:
+        """The weight, and the way to make it again. `amax` is its fusion group's, unless it is alone there."""
         master, deltas = self.sources()
-        if torch.compiler.is_compiling() and torch.is_grad_enabled():
-            # This tells the compiler to run the operator again in the backward pass.
-            return torch.utils.checkpoint.checkpoint(
-                lambda master, amax: self.rounded(master, deltas, amax, dtype), master, self.amax(), use_reentrant=False
-            )
-        return self.rounded(master, deltas, self.amax(), dtype)
-
-    def now_and_again(self, dtype: torch.dtype) -> tuple[torch.Tensor, Recomputed]:
-        master, deltas = self.sources()
-        make = partial(self.rounded, master, deltas, self.amax(), dtype)
-        return make(), Recomputed(self.name, make, [master, *adapters.factors(deltas)])
+        if amax is None and FORMATS[self.format].has_global:
+            value, amax = round_stack(adapters.merge(master, deltas), self.format, self.last_amax, self.dtype)
+            value, self.last_amax = value.to(dtype), amax
+        else:
+            value = self.rounded(deltas, dtype, master, amax)
+        again = partial(self.rounded, deltas, dtype, master, amax)
+        return value, Recomputed(self.name, again, [master, *adapters.factors(deltas)])
 
     def round_input(self, x: torch.Tensor) -> torch.Tensor:
         return round_input(x, self.format, self.rule, self.site) if self.activations else x
+
+
+@dataclass(eq=False, repr=False)
+class Fusion:
+    """Weights that an engine fuses. They multiply one input, and in NVFP4 have one global scale."""
+
+    weights: list[Weight] = field(default_factory=list)
+    _waiting: set[int] = field(default_factory=set)
+    _shared: Any = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {"weights": self.weights, "_waiting": set(), "_shared": None}
+
+    def amax(self) -> torch.Tensor | None:
+        largest = None
+        for weight in self.weights:
+            if FORMATS[weight.format].has_global:
+                with torch.no_grad():
+                    own = weight_amax(adapters.merge(*weight.sources()), weight.dtype)
+                largest = own if largest is None else torch.maximum(largest, own)
+        return largest
+
+    def share(self, weight: Weight, x: torch.Tensor, dtype: torch.dtype) -> tuple[torch.Tensor, torch.Tensor | None]:
+        """The rounded input and the `amax`. The first weight to get `x` makes them, and the others take them once."""
+        if len(self.weights) == 1:
+            return weight.round_input(x.to(dtype)), None
+        circumstances = 0 if x.is_inference() else x._version, dtype, torch.is_grad_enabled()
+        shared, waiting = self._shared, self._waiting
+        if shared is None or id(weight) not in waiting or shared[0]() is not x or shared[1] != circumstances:
+            shared = weakref.ref(x), circumstances, weight.round_input(x.to(dtype)), self.amax()
+            waiting = set(map(id, self.weights))
+        waiting.discard(id(weight))
+        self._shared, self._waiting = shared if waiting else None, waiting
+        return shared[2], shared[3]
