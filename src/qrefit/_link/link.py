@@ -107,6 +107,10 @@ class Link:
         """For each rank, its memory and open files."""
         return self._ask_ranks("usage")
 
+    def _free_buffers(self) -> None:
+        """For a trainer that shares its GPU with the engine. The next sync makes new ones."""
+        self._channel.close(self._replicas)
+
     def close(self) -> None:
         """Frees the buffers and connections. The engines go on serving."""
         if self._busy.locked():
