@@ -1,7 +1,7 @@
 """Turns QAT on and off."""
 
 import warnings
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,6 +10,7 @@ from torch import nn
 from qrefit._errors import QrefitError, RecipeError
 from qrefit._formats import get_format
 from qrefit._manifest import Manifest
+from qrefit._qat import megatron
 from qrefit._qat.adapters import BYPASSED, Bypass
 from qrefit._qat.coverage import cover
 from qrefit._qat.layers import QuantizedForward
@@ -37,22 +38,30 @@ class Qat:
         del vars(model)[QAT]
 
 
-def enable_qat(model: nn.Module, recipe: Recipe, *, weight_only: Collection[str] = ()) -> None:
+def enable_qat(
+    model: nn.Module | Sequence[nn.Module], recipe: Recipe, *, weight_only: Collection[str] = (), config: Any = None
+) -> None:
     """Makes the model compute with the weights, and round the activations, as an engine under `recipe` does.
 
     Parameters stay as they are, and gradients pass straight through to them. A second call replaces the first, and
     keeps the activation scales that both have.
 
     Args:
-        model: A transformers model in any wrappers. Add LoRA adapters first.
+        model: A transformers model in any wrappers. Add LoRA adapters first. Or a Megatron-Core model, or its chunks.
         recipe: The engine's recipe.
         weight_only: Formats whose kernels leave activations alone, for an engine in which only some do.
+        config: For a Megatron model, the checkpoint whose names the recipe uses: a hub id, folder or configuration.
 
     Raises:
         RecipeError: The recipe does not suit the model. Nothing has changed.
         QrefitError: The model or one of its adapters is of a kind that QAT cannot cover. Nothing has changed.
     """
+    if megatron.is_megatron(model):
+        megatron.enable(model, recipe, weight_only, config)
+        return
     inner = transformers_model(model, recipe)
+    if config is not None:
+        raise QrefitError("`config` is for Megatron models. A transformers model has its own: leave it out.")
     formats = frozenset(
         get_format(name).name for name in ([weight_only] if isinstance(weight_only, str) else weight_only)
     )
@@ -75,8 +84,11 @@ def enable_qat(model: nn.Module, recipe: Recipe, *, weight_only: Collection[str]
         scales.attach(inner)
 
 
-def disable_qat(model: nn.Module) -> None:
+def disable_qat(model: nn.Module | Sequence[nn.Module]) -> None:
     """Undoes `enable_qat` and `calibrate`: the model computes in full precision, and has no activation scales."""
+    if megatron.is_megatron(model):
+        megatron.disable(model)
+        return
     inner = transformers_model(model, Recipe())
     if QAT in vars(inner):
         vars(inner)[QAT].remove(inner)
