@@ -1,42 +1,69 @@
 """A trainer's handle on its rollout engines."""
 
+import logging
 import threading
 import time
 import warnings
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future
+from contextlib import contextmanager, suppress
 from typing import Any
 
 from qrefit._errors import QrefitError, SyncError
 from qrefit._link.agreement import Agreement
 from qrefit._link.attempt import Attempt
-from qrefit._link.channel import Channel
+from qrefit._link.channel import HOST_BUCKET_BYTES, Channel
+from qrefit._link.members import join, require_one_model
+from qrefit._link.options import Options
 from qrefit._link.replica import Replica
 from qrefit._link.report import SyncReport
+from qrefit._link.staged import Stage, StagedAttempt
 from qrefit._recipe import Recipe
 from qrefit._sender import Sender
 from qrefit._transaction.messages import is_count
 from qrefit._transport.wire import Message
 
+_log = logging.getLogger("qrefit")
 
-def _close(channel: Channel, replicas: Sequence[Replica]) -> None:
+
+def _close(channel: Channel, replicas: Sequence[Replica], stage: Stage | None) -> None:
     channel.close(replicas)
-    for replica in replicas:
-        replica.close()
+    for each in (*replicas, *filter(None, [stage])):
+        each.close()
+
+
+class _Pending(Future[SyncReport]):
+    """What follows a commit on the trainer's side waits for the trainer's thread: QAT's scales must not change in a step."""
+
+    def __init__(self, conclude: Callable[[], None]) -> None:
+        super().__init__()
+        self._conclusions = [conclude]
+        self.set_running_or_notify_cancel()
+
+    def result(self, timeout: float | None = None) -> SyncReport:
+        report = super().result(timeout)
+        while self._conclusions:
+            self._conclusions.pop()()
+        return report
 
 
 class Link:
     """Refits one or more engines. Get one from `connect`, and close it, or use it in a `with` block."""
 
-    def __init__(self, replicas: Sequence[Replica], bucket_bytes: int | None, transport: str, terms: Message) -> None:
-        self._replicas = replicas
-        self._manifest = replicas[0].manifest
-        self._sender = Sender(self._manifest)
-        self._channel = Channel(self._sender, bucket_bytes, transport)
-        self._terms = terms | {"digest": self._manifest.digest}
-        self._agreement = Agreement(replicas)
+    def __init__(self, replicas: Sequence[Replica], options: Options, sender: Sender | None = None) -> None:
+        self._replicas, self._options = list(replicas), options
+        self._manifest = manifest = replicas[0].manifest
+        self._sender = sender or Sender(manifest)
+        self._stage, bucket_bytes = None, options.bucket_bytes
+        if options.image_on is not None:
+            self._stage = Stage(manifest, options.image_on, bucket_bytes, deltas=options.delta)
+            bucket_bytes = bucket_bytes or HOST_BUCKET_BYTES
+        self._channel = Channel(self._sender, bucket_bytes, options.transport, options.lease_seconds)
+        self._agreement = Agreement(self._replicas)
         self._busy = threading.Lock()
-        self._finalizer = weakref.finalize(self, _close, self._channel, replicas)
+        self._pending: _Pending | None = None
+        self._finalizer = weakref.finalize(self, _close, self._channel, self._replicas, self._stage)
         self._finalizer.atexit = False  # By then an engine in this process may be gone, and would never reply.
 
     @property
@@ -44,23 +71,62 @@ class Link:
         """The engine's recipe."""
         return self._manifest.recipe
 
-    def _run(self, weights: Any, version: int | None, verify: bool) -> Attempt:
+    @contextmanager
+    def _alone(self, background: bool = False) -> Iterator[None]:
+        """Waits for a sync that is still on its way. Its error belongs to its future."""
         if not self._finalizer.alive:
             raise SyncError("This link is closed. Connect again.")
         for replica in self._replicas:
-            replica.check_thread()
+            replica.check_thread(background)
         if not self._busy.acquire(blocking=False):
             raise SyncError("This link is busy with another sync. Wait for it to return.")
         try:
-            attempt = Attempt(self._replicas, self._channel, self._sender, self._terms | {"verify": verify})
-            handover = self._agreement.open(weights, verify=verify)
-            attempt.run(handover, version)
-            self._agreement.commit(handover)
-            for notice in sorted({text for replica in self._replicas for text in replica.replies["commit"]["notices"]}):
-                warnings.warn(notice, stacklevel=3)
-            return attempt
+            if self._pending is not None:
+                with suppress(QrefitError):
+                    self._pending.result()
+                self._pending = None
+            yield
         finally:
             self._busy.release()
+
+    def _start(self, weights: Any, version: int | None, verify: bool) -> tuple[Attempt, Callable[[], None]]:
+        """Reads the weights. Returns the attempt, and what is to be called once it has committed."""
+        if version is not None and not is_count(version):
+            raise SyncError(f"version is {version!r}. Give a whole number, 0 or more. Nothing changed.")
+        terms = self._options.terms() | {"digest": self._manifest.digest, "verify": verify}
+        parts = self._replicas, self._channel, self._sender, terms
+        attempt = Attempt(*parts) if verify or self._stage is None else StagedAttempt(*parts, self._stage)
+        handover = self._agreement.open(weights, verify=verify)
+        attempt.start(handover)
+
+        def conclude() -> None:
+            self._agreement.commit(handover)
+            for notice in sorted({text for replica in self._replicas for text in replica.replies["commit"]["notices"]}):
+                warnings.warn(notice, stacklevel=4)
+
+        return attempt, conclude
+
+    def _run(self, weights: Any, version: int | None, verify: bool) -> Attempt:
+        with self._alone():
+            attempt, conclude = self._start(weights, version, verify)
+            attempt.finish(version)
+            conclude()
+            return attempt
+
+    def _report(self, attempt: Attempt, started: float) -> SyncReport:
+        seconds, first, buffers = time.perf_counter() - started, self._replicas[0].replies, self._channel.buffers
+        phases = {"quantize": seconds - sum(attempt.seconds.values()), **attempt.seconds}
+        for phase in ("begin", "drain", "transfer", "rebuild"):
+            phases[phase] = max(replica.seconds[phase] for replica in self._replicas)
+        return SyncReport(
+            version=first["commit"]["committed"],
+            seconds=seconds,
+            pause_seconds=max(replica.replies["commit"]["pause_seconds"] for replica in self._replicas),
+            bytes_sent=attempt.bytes_sent,
+            phases=phases,
+            transport=buffers.kind if buffers else "bytes",
+            rollback=first["begin"]["rollback"],
+        )
 
     def sync(self, weights: Any, *, version: int | None = None) -> SyncReport:
         """Quantizes `weights` and refits every engine with them, as one transaction in each.
@@ -72,24 +138,52 @@ class Link:
         Raises:
             SyncError: The message gives the cause, and says what each engine now serves.
         """
-        if version is not None and not is_count(version):
-            raise SyncError(f"version is {version!r}. Give a whole number, 0 or more. Nothing changed.")
         started = time.perf_counter()
-        attempt = self._run(weights, version, verify=False)
-        seconds = time.perf_counter() - started
-        first, buffers = self._replicas[0].replies, self._channel.buffers
-        phases = {"quantize": seconds - sum(attempt.seconds.values()), **attempt.seconds}
-        for phase in ("begin", "drain", "transfer", "rebuild"):
-            phases[phase] = max(replica.seconds[phase] for replica in self._replicas)
-        return SyncReport(
-            version=first["commit"]["committed"],
-            seconds=seconds,
-            pause_seconds=max(replica.replies["commit"]["pause_seconds"] for replica in self._replicas),
-            bytes_sent=attempt.bytes_sent,
-            phases=phases,
-            transport=buffers.kind if buffers else "local",
-            rollback=first["begin"]["rollback"],
-        )
+        return self._report(self._run(weights, version, verify=False), started)
+
+    def sync_async(self, weights: Any, *, version: int | None = None) -> Future[SyncReport]:
+        """As `sync`, but returns as soon as the weights have been read, and may change again.
+
+        On a staged or delta link that is before anything is sent. An error in the weights is raised at once, and a
+        later one by the future. The link's next call waits for this sync.
+        """
+        with self._alone(background=True):
+            started = time.perf_counter()
+            attempt, conclude = self._start(weights, version, verify=False)
+            pending = self._pending = _Pending(conclude)
+
+            def finish() -> None:
+                try:
+                    attempt.finish(version)
+                    pending.set_result(self._report(attempt, started))
+                except BaseException as error:
+                    _log.error("A sync in the background failed: %s", error)  # Nobody may ever ask the future.
+                    pending.set_exception(error)
+
+            threading.Thread(target=finish, name="qrefit-sync").start()
+            return pending
+
+    def add(self, engine: Any, *, api_key: str | None = None) -> None:
+        """Takes in another engine of the same model and recipe. The next sync brings it up to date."""
+        with self._alone():
+            replica = join(engine, api_key or self._options.api_key, self._replicas)
+            try:
+                require_one_model([self._replicas[0], replica])
+            except QrefitError:
+                replica.close()
+                raise
+            self._channel.close(self._replicas)  # The newcomer may need another transport.
+            self._replicas.append(replica)
+
+    def remove(self, engine: Any) -> None:
+        """Lets go of an engine, given as it was to `connect` or `add`. Until then a dead one fails every sync."""
+        with self._alone():
+            leaving = [replica for replica in self._replicas if replica.engine == engine]
+            if not leaving or len(self._replicas) == 1:
+                raise QrefitError("That engine is not one of this link's, or it is the last. Close the link instead.")
+            self._channel.close(self._replicas)
+            self._replicas.remove(leaving[0])
+            leaving[0].close()
 
     def verify(self, weights: Any) -> list[str]:
         """The names of the live tensors that differ from a cold load of `weights`, in any engine. Changes nothing."""
@@ -113,9 +207,9 @@ class Link:
 
     def close(self) -> None:
         """Frees the buffers and connections. The engines go on serving."""
-        if self._busy.locked():
-            raise QrefitError("This link is busy with a sync. Close it after that has returned.")
-        self._finalizer()
+        if self._finalizer.alive:
+            with self._alone():
+                self._finalizer()
 
     def __enter__(self) -> "Link":
         return self

@@ -1,0 +1,192 @@
+"""A trainer's process group, and how one rank's failure reaches the others.
+
+All that may fail on one rank alone runs under `guard`. The rank then goes on through the same collectives as the
+others, up to the next `vote` or `agree`, where all of them stop.
+"""
+
+import signal
+import threading
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+
+from qrefit._errors import QrefitError, RecipeError, SyncError
+
+_NAMED_RANKS = 8
+
+
+class Failure(NamedTuple):
+    """What the other ranks learn of an exception."""
+
+    kind: type[BaseException]
+    text: str
+
+
+class Halted(QrefitError):
+    """Raised on all ranks at the same point. `kind` is what the caller should get."""
+
+    def __init__(self, text: str, kind: type[BaseException] = SyncError) -> None:
+        super().__init__(text)
+        self.kind = kind
+
+
+class GroupLost(SyncError):
+    """A collective failed, so the ranks can tell each other nothing more."""
+
+
+def _failure(error: BaseException) -> Failure:
+    if isinstance(error, KeyboardInterrupt):
+        return Failure(KeyboardInterrupt, "The call was interrupted.")
+    text = str(error) if isinstance(error, QrefitError) else f"{type(error).__name__}: {error}"
+    kind = type(error) if type(error) in (QrefitError, RecipeError) else SyncError
+    return Failure(kind, text if text.endswith((".", "?", "!")) else f"{text}.")
+
+
+def _device_of(group: Any) -> torch.device:
+    """Gloo sends only from the host, and NCCL only from the rank's GPU."""
+    backends = dict(pair.split(":") for pair in dist.get_backend_config(group).split(","))
+    accelerator = torch.accelerator.current_accelerator() if torch.accelerator.is_available() else None
+    if accelerator is not None and backends.get(accelerator.type, "gloo") != "gloo":
+        return torch.device(accelerator.type, torch.accelerator.current_device_index())
+    return torch.device("cpu")
+
+
+class Ranks:
+    """Ranks are counted within the group, except in messages, which give the global ones."""
+
+    def __init__(self, group: Any) -> None:
+        if not dist.is_available() or not isinstance(group, dist.ProcessGroup):
+            raise RecipeError(
+                f"group is {group!r:.80}. Give a process group that this rank belongs to, "
+                "such as torch.distributed.group.WORLD or mesh.get_group()."
+            )
+        self.group, self.device = group, _device_of(group)
+        self.rank, self.size = dist.get_rank(group), dist.get_world_size(group)
+        self._global = dist.get_process_group_ranks(group)
+        self._error: BaseException | None = None
+        self._interrupts = self._told = 0
+
+    def name(self, ranks: Sequence[int]) -> str:
+        listed = ", ".join(str(self._global[rank]) for rank in ranks[:_NAMED_RANKS])
+        more = f" and {len(ranks) - _NAMED_RANKS} more" if len(ranks) > _NAMED_RANKS else ""
+        return f"rank{'s' * (len(ranks) > 1)} {listed}{more}"
+
+    def summary(self, texts: Mapping[int, str]) -> str:
+        """Each different text once, with the ranks that it comes from."""
+        ranks: dict[str, list[int]] = {}
+        for rank, text in texts.items():
+            ranks.setdefault(text, []).append(rank)
+        lines = [f"On {self.name(these)}: {text}" for text, these in ranks.items()]
+        if others := sorted(rank for these in list(ranks.values())[_NAMED_RANKS:] for rank in these):
+            lines[_NAMED_RANKS:] = [f"There is more on {self.name(others)}."]
+        return " ".join(lines)
+
+    @contextmanager
+    def guard(self) -> Iterator[None]:
+        """Keeps an exception for the next vote."""
+        try:
+            yield
+        except BaseException as error:
+            self.fail(error)
+
+    def fail(self, error: BaseException) -> None:
+        self._error = self._error or error
+
+    @property
+    def failed(self) -> bool:
+        return self._error is not None or self._interrupts > self._told
+
+    @contextmanager
+    def deferring_interrupts(self) -> Iterator[None]:
+        """Ctrl-C waits for the next vote, or it would leave the others in a collective. A second one does not wait."""
+        on_main = threading.current_thread() is threading.main_thread()
+        if not on_main or signal.getsignal(signal.SIGINT) is not signal.default_int_handler:
+            yield
+            return
+
+        def note(*_: object) -> None:
+            self._interrupts += 1
+            if self._interrupts > 1:
+                raise KeyboardInterrupt
+
+        signal.signal(signal.SIGINT, note)
+        try:
+            yield
+        finally:
+            signal.signal(signal.SIGINT, signal.default_int_handler)
+            untold, self._interrupts, self._told = self._interrupts > self._told, 0, 0
+            if untold:
+                raise KeyboardInterrupt
+
+    @contextmanager
+    def _collective(self) -> Iterator[None]:
+        try:
+            yield
+        except RuntimeError as error:
+            raise GroupLost(
+                f"The trainer's process group failed on {self.name([self.rank])}: {error}. "
+                "Check that every rank is alive and makes this call."
+            ) from error
+
+    def gather(self, value: Any) -> list[Any]:
+        """Every rank's value."""
+        values: list[Any] = [None] * self.size
+        with self._collective():
+            dist.all_gather_object(values, value, self.group)
+        return values
+
+    def broadcast(self, value: Any, source: int) -> Any:
+        values = [value]
+        with self._collective():
+            dist.broadcast_object_list(values, self._global[source], self.group, self.device)
+        return values[0]
+
+    def poll(self, value: Any) -> tuple[list[Any], Halted | None]:
+        """Every rank's value, and the failures since the last vote."""
+        error, self._error, interrupts = self._error, None, self._interrupts
+        if interrupts > self._told:
+            error, self._told = KeyboardInterrupt(), interrupts
+        replies = self.gather((value, None if error is None else _failure(error)))
+        failures: dict[int, Failure] = {rank: failure for rank, (_, failure) in enumerate(replies) if failure}
+        halted = None
+        if failures:
+            kinds = [failure.kind for failure in failures.values()]
+            text = self.summary({rank: failure.text for rank, failure in failures.items()})
+            halted = Halted(text, KeyboardInterrupt if KeyboardInterrupt in kinds else kinds[0])
+            halted.__cause__ = error
+        return [value for value, _ in replies], halted
+
+    def agree(self, value: Any) -> list[Any]:
+        """Every rank's value. Raises `Halted` on all if one has failed."""
+        values, halted = self.poll(value)
+        if halted is not None:
+            raise halted
+        return values
+
+    def vote(self, *numbers: int) -> list[int]:
+        """The largest of each number over the ranks, in one collective. Raises `Halted` on all if one has failed."""
+        ballot = torch.tensor([int(self.failed), *numbers], dtype=torch.int64, device=self.device)
+        self.keep_largest(ballot)
+        with self._collective():
+            failed, *largest = ballot.tolist()
+        if failed:
+            self.agree(None)
+        return largest
+
+    def keep_largest(self, tensor: torch.Tensor) -> None:
+        with self._collective():
+            dist.all_reduce(tensor, dist.ReduceOp.MAX, self.group)
+
+    def exchange(self, memory: torch.Tensor, sends: Mapping[int, slice], receives: Mapping[int, slice]) -> None:
+        """One message for each peer, all in one batch. Unlike all-to-all, it needs no copy for each receiver."""
+        operations = [
+            dist.P2POp(operation, memory[where], self._global[peer], self.group)
+            for operation, places in ((dist.irecv, receives), (dist.isend, sends))
+            for peer, where in places.items()
+        ]
+        with self._collective():
+            for work in dist.batch_isend_irecv(operations) if operations else ():
+                work.wait()

@@ -1,0 +1,83 @@
+"""A rank's `weights` as named local shards. `_weights.named_tensors` would gather them."""
+
+import warnings
+from collections.abc import Iterable, Iterator, Mapping, Sized
+from os import PathLike
+from typing import Any
+
+import torch
+from torch import nn
+
+from qrefit._errors import QrefitError
+from qrefit._sharded.placement import Local, chunk, local_part
+from qrefit._weights.derived import is_sharded
+from qrefit._weights.handover import Handover
+from qrefit._weights.modules import model_of, walk
+from qrefit._weights.scales import OWNER, is_state
+from qrefit._weights.tensors import _EXPECTED, _checked, _computed, _still_tied
+
+
+class Reading:
+    """Making one involves no other rank. It gives `handover` the activation scales, which must not renew them."""
+
+    def __init__(self, handover: Handover) -> None:
+        weights = handover.weights
+        self.found: list[tuple[str, Local]] = []
+        self.derived: list[tuple[str, Any]] = []
+        self._ties = getattr(model_of(weights), "all_tied_weights_keys", None)
+        borrowed = not isinstance(weights, nn.Module | Sized)
+        for name, tensor in map(_checked, self._pairs(handover)):
+            if is_state(name):
+                handover.take_tensor(local_part(name, tensor).tensor)
+                continue
+            local = local_part(name, tensor)
+            if borrowed and not isinstance(tensor, nn.Parameter):
+                # The ranks plan together once all have read to the end, and a stream may reuse its buffer by then.
+                local = local._replace(tensor=local.tensor.clone())
+            self.found.append((name, local))
+
+    def _pairs(self, handover: Handover) -> Iterator[Any]:
+        weights = handover.weights
+        if isinstance(weights, nn.Module):
+            if (owner := getattr(model_of(weights), OWNER, None)) is not None:
+                handover.take(owner.state(), owner)
+            for name, value in walk(weights, "", []):
+                if not isinstance(value, torch.Tensor):
+                    self.derived.append((name, value))
+                elif owner is None or not is_state(name):
+                    yield name, value
+        elif isinstance(weights, str | bytes | PathLike | torch.Tensor) or not isinstance(weights, Iterable):
+            raise QrefitError(f"{_EXPECTED}, not a {type(weights).__name__}.")
+        else:
+            yield from weights.items() if isinstance(weights, Mapping) else weights
+
+    def derive(self, prefix: str, make: Any) -> None:
+        """Merges one adapted or parametrized module, which gathers it from its mesh, and keeps this rank's rows."""
+        mesh = next((each.device_mesh for each in make.args[0].parameters() if is_sharded(each)), None)
+        for name, tensor in _computed([(prefix, make)]):
+            local = Local(tensor.detach(), tensor.shape)
+            if mesh is not None and tensor.ndim:
+                ranks = mesh.mesh.flatten().tolist()
+                start, stop = chunk(len(tensor), len(ranks), ranks.index(mesh.get_rank()))
+                spans = [(start, stop), *((0, size) for size in tensor.shape[1:])]
+                kept = tuple((span,) if span[0] < span[1] else () for span in spans)
+                local = Local(local.tensor[start:stop].clone(), tensor.shape, kept)
+            self.found.append((name, local))
+
+    def check(self) -> None:
+        """Call when all is read."""
+        if self.derived:
+            warnings.warn(
+                "Modules with adapters or parametrizations are merged before they are quantized: each is gathered in "
+                "full precision, and every rank keeps its share of the results until the sync ends.",
+                stacklevel=2,
+            )
+        tied = {*self._ties, *self._ties.values()} if self._ties else ()
+        alike: dict[object, list[tuple[str, torch.Tensor]]] = {}
+        for name, local in self.found:
+            if name in tied:
+                alike.setdefault(local.spans, []).append((name, local.tensor))
+            if local.tensor.layout == torch.strided and local.tensor.numel() and not local.tensor.data_ptr():
+                raise QrefitError(f"{name} has no memory: it was freed or offloaded. Keep it until sync returns.")
+        for pairs in alike.values():
+            list(_still_tied(pairs, self._ties or {}))

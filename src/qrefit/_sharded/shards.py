@@ -1,0 +1,112 @@
+"""Checks a rank's local tensors against the manifest, and says which boxes of which entries they are."""
+
+import difflib
+import itertools
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+import torch
+
+from qrefit._errors import QrefitError
+from qrefit._manifest import Manifest
+from qrefit._manifest.entry import Piece, Source
+from qrefit._sender.collector import _check_kind
+from qrefit._sharded.placement import Local, Span
+from qrefit._weights import unwrap_name
+
+# A span of an entry's members, then one for each of a member's dimensions.
+Box = tuple[Span, ...]
+Sources = torch.Tensor | list[torch.Tensor]
+
+
+def extent(box: Box) -> tuple[int, ...]:
+    return tuple(stop - start for start, stop in box)
+
+
+def within(box: Box, outer: Box) -> tuple[slice, ...]:
+    """Where `box` lies in a tensor that holds `outer`."""
+    return tuple(slice(start - origin, stop - origin) for (start, stop), (origin, _) in zip(box, outer, strict=True))
+
+
+class Shard(NamedTuple):
+    """A box of an entry that this rank holds: a stack with any strides, or a list of members."""
+
+    entry: int
+    box: Box
+    sources: Sources
+
+    def cut(self, box: Box) -> Sources:
+        """A part of it, as the kernels take it."""
+        where = within(box, self.box)
+        if isinstance(self.sources, torch.Tensor):
+            return self.sources[where]
+        members = self.sources[where[0]]
+        return members if box[1:] == self.box[1:] else [member[where[1:]].contiguous() for member in members]
+
+
+def _source(manifest: Manifest, name: str, shape: torch.Size) -> Source | None:
+    source = manifest.sources.get(name) or manifest.sources.get(unwrap_name(name))
+    if source is None and not (manifest.is_extra(name) or manifest.is_extra(unwrap_name(name))):
+        close = difflib.get_close_matches(name, [entry.member_name(0) for entry in manifest.entries], 1, 0.85)
+        hint = f"Did you mean {close[0]}?" if close else "Check that both sides hold the same model."
+        raise QrefitError(f"{name} is not a tensor of this model. {hint}")
+    if source is not None and shape != source.shape:
+        raise QrefitError(
+            f"{name} has shape {list(shape)}, but the model's is {list(source.shape)}. Send a shard as a DTensor, "
+            "and a rank's own experts one by one, under their global indices."
+        )
+    return source
+
+
+def _boxes(local: Local) -> Iterator[tuple[Box, torch.Tensor]]:
+    if local.spans is None:
+        yield tuple((0, size) for size in local.shape), local.tensor
+    elif all(len(spans) == 1 for spans in local.spans):
+        yield tuple(spans[0] for spans in local.spans), local.tensor
+    else:
+        places = [itertools.pairwise(itertools.accumulate(extent(spans), initial=0)) for spans in local.spans]
+        for box, place in zip(itertools.product(*local.spans), itertools.product(*places), strict=True):
+            yield box, local.tensor[tuple(slice(*span) for span in place)]
+
+
+def _of_piece(piece: Piece, box: Box, tensor: torch.Tensor) -> tuple[Box, torch.Tensor]:
+    """`Piece.cut`, for a box of the tensor."""
+    if piece.transposed:
+        box, tensor = (*box[:-2], box[-1], box[-2]), tensor.transpose(-1, -2)
+    if piece.rows is not None:
+        (top, bottom), (low, high) = box[-2], piece.rows
+        start = max(top, low)
+        stop = max(min(bottom, high), start)
+        box, tensor = (*box[:-2], (start - low, stop - low), box[-1]), tensor[..., start - top : stop - top, :]
+    return box, tensor
+
+
+def shards_of(manifest: Manifest, found: Iterable[tuple[str, Local]]) -> list[Shard]:
+    """In the order of the entries. Neighbouring experts become one shard, so that a plan grows with layers only."""
+    shards: list[Shard] = []
+    singles: dict[tuple[int, Box, torch.dtype, torch.device], list[tuple[int, torch.Tensor]]] = {}
+    for name, local in found:
+        source = _source(manifest, name, local.shape)
+        for piece in source.pieces if source else ():
+            entry = manifest.entries[piece.entry]
+            if entry.frozen:
+                continue
+            _check_kind(entry, piece.first, local.tensor)
+            for box, tensor in (_of_piece(piece, *each) for each in _boxes(local)):
+                if not tensor.numel():
+                    continue
+                if len(box) > len(entry.shape):
+                    members = (piece.first + box[0][0], piece.first + box[0][1])
+                    shards.append(Shard(piece.entry, (members, *box[1:]), tensor))
+                elif entry.count > 1 and tensor.is_contiguous():
+                    singles.setdefault((piece.entry, box, tensor.dtype, tensor.device), []).append(
+                        (piece.first, tensor)
+                    )
+                else:
+                    shards.append(Shard(piece.entry, ((piece.first, piece.first + 1), *box), tensor[None]))
+    for (index, box, _, _), alike in singles.items():
+        alike.sort(key=lambda pair: pair[0])
+        for _, neighbours in itertools.groupby(enumerate(alike), key=lambda item: item[1][0] - item[0]):
+            run = [pair for _, pair in neighbours]
+            shards.append(Shard(index, ((run[0][0], run[-1][0] + 1), *box), [tensor for _, tensor in run]))
+    return sorted(shards, key=lambda shard: (shard.entry, shard.box))
