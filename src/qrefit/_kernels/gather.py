@@ -10,19 +10,19 @@ IN_ORDER = tuple(range(8))
 
 
 class Gather(NamedTuple):
-    """Byte `k` of a block's output word `w` is `values[block[index[k, w]]]`, or `~index[k, w]` if that is negative.
+    """Byte `k` of a block's output word `w` is `values[block[table[k, w]]]`, or `~table[k, w]` if that is negative.
 
     Nibble `n` of the word is then taken from its nibble `nibbles[n]`.
     """
 
     blocks: int
-    index: torch.Tensor  # int32 [4, words]
+    table: torch.Tensor  # int32 [4, words]
     values: torch.Tensor | None = None  # uint8 [256]. None leaves bytes as they are.
     nibbles: tuple[int, ...] = IN_ORDER
 
 
 def gather_in_pytorch(out: torch.Tensor, source: torch.Tensor, gather: Gather) -> None:
-    index = gather.index.T.flatten()
+    index = gather.table.T.flatten()
     picked = source.view(gather.blocks, -1).index_select(1, index.clamp(min=0))
     if gather.values is not None:
         picked = gather.values[picked.int()]

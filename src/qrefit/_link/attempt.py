@@ -7,6 +7,7 @@ import uuid
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -14,21 +15,26 @@ import torch
 from qrefit._errors import QrefitError, SyncError
 from qrefit._link.channel import Channel
 from qrefit._link.replica import Replica, serving
-from qrefit._sender import Sender
+from qrefit._sender import Bucket, Sender
 from qrefit._transport.wire import Message
 
 
-class _AllFailed(Exception):
-    """No engine is left in the attempt, so there is no point in quantizing more."""
+class _EnginesFailed(Exception):
+    """No engine is left in the attempt, or it has ended without one of them."""
 
 
 class Attempt:
-    """An engine that fails drops out, and the others finish. `terms` are the fields of `begin` that the link fixes."""
+    """An engine that fails drops out, and the others finish. `terms` are the fields of `begin` that the link fixes.
+
+    Whichever of `start` and `finish` raises, each engine has been told to undo its part, and the error says more.
+    """
 
     def __init__(self, replicas: Sequence[Replica], channel: Channel, sender: Sender, terms: Message) -> None:
         self._replicas, self._channel, self._sender, self._terms = replicas, channel, sender, terms
         self._id = uuid.uuid4().hex
+        self._over = threading.Event()
         self._begun: list[Future[None]] = []
+        self._pending: list[Future[None]] = []
         self._reading: dict[int, list[Future[None]]] = {}
         self.seconds: Counter[str] = Counter()
         self.bytes_sent = 0
@@ -45,51 +51,79 @@ class Attempt:
             future.result()
         self.seconds.update({phase: time.perf_counter() - started})
         if not self._standing():
-            raise _AllFailed
+            raise _EnginesFailed
+
+    def _await_begin(self) -> None:
+        begun, self._begun = self._begun, []
+        self._wait(begun)
+        for replica in self._standing() if begun else ():
+            replica.attached = replica.replies["begin"]["attached"]
 
     def _free_buffers(self) -> Iterator[torch.Tensor]:
-        self._wait(self._begun)
-        for replica in self._standing():
-            replica.attached = replica.replies["begin"]["attached"]
+        self._await_begin()
         for index, buffer in itertools.cycle(enumerate(self._channel.open(self._standing()).tensors)):
             self._wait(self._reading.pop(index, []))
             self._filling = index
             yield buffer
 
-    def _send(self, weights: Any, version: int | None) -> None:
+    def _send_bucket(self, message: Message, bucket: Bucket, replicas: Sequence[Replica]) -> None:
         started = time.perf_counter()
-        self._begun = self._post("begin", self._replicas, token=self._channel.token, **self._terms)
+        payloads = self._channel.carry(bucket, replicas)
+        message = message | {"attempt": self._id, "token": self._channel.token, "buffer": self._filling}
+        self._reading[self._filling] = [replica.post(message, payload) for replica, payload in payloads.items()]
+        self._pending += self._reading[self._filling]
+        self.bytes_sent += bucket.nbytes
         self._wait([], since=started)
+
+    def _read(self, weights: Any) -> None:
         buckets = self._sender.buckets(weights, self._free_buffers(), self._channel.bucket_bytes())
         for number, bucket in enumerate(buckets):
-            started, standing = time.perf_counter(), self._standing()
-            message = {"op": "bucket", "attempt": self._id, "number": number, "token": self._channel.token}
-            message |= {"buffer": self._filling, "nbytes": bucket.nbytes, "runs": bucket.runs}
-            payloads = zip(standing, self._channel.payloads(bucket, standing), strict=True)
-            self._reading[self._filling] = [replica.post(message, payload) for replica, payload in payloads]
-            self.bytes_sent += bucket.nbytes
-            self._wait([], since=started)
-        self._wait([*self._begun, *itertools.chain(*self._reading.values())])
-        if version is None:
-            version = max(replica.replies["begin"]["next_version"] for replica in self._standing())
-        started = time.perf_counter()
-        self._wait(self._post("commit", self._standing(), version=version), "commit", started)
+            message = {"op": "bucket", "number": number, "nbytes": bucket.nbytes, "runs": bucket.runs}
+            self._send_bucket(message, bucket, self._standing())
 
-    def _beat(self, over: threading.Event) -> None:
-        while not over.wait(self._terms["lease"] / 4):
+    def _send_rest(self) -> Message:
+        """Sends what `_read` left to send, and returns what it adds to the commit."""
+        return {}
+
+    def _beat(self) -> None:
+        while not self._over.wait(self._terms["lease"] / 4):
             for replica in self._standing():
                 replica.tell({"op": "heartbeat", "attempt": self._id})
 
-    def run(self, weights: Any, version: int | None) -> None:
-        """Returns if every engine committed. Otherwise each has been told to undo its part, and the error says more."""
+    def start(self, weights: Any) -> None:
+        """On return the weights have been read."""
         for replica in self._replicas:
             replica.reset()
-        over = threading.Event()
-        threading.Thread(target=self._beat, args=(over,), name="qrefit-heartbeat", daemon=True).start()
+        threading.Thread(target=self._beat, name="qrefit-heartbeat", daemon=True).start()
+        with self._aborting():
+            started = time.perf_counter()
+            self._begun = self._post("begin", self._replicas, token=self._channel.token, **self._terms)
+            self._wait([], since=started)
+            self._read(weights)
+
+    def finish(self, version: int | None) -> None:
+        """Returns if every engine committed."""
+        with self._aborting():
+            fields = self._send_rest()
+            self._await_begin()
+            self._wait(self._pending)
+            if version is None:
+                version = max(replica.replies["begin"]["next_version"] for replica in self._standing())
+            started = time.perf_counter()
+            self._wait(self._post("commit", self._standing(), version=version, **fields), "commit", started)
+            if len(self._standing()) < len(self._replicas):
+                raise _EnginesFailed
+        self._over.set()
+
+    @contextmanager
+    def _aborting(self) -> Iterator[None]:
         try:
-            self._send(weights, version)
-        except _AllFailed:
-            pass
+            yield
+        except _EnginesFailed:
+            failed = [replica for replica in self._replicas if replica.error is not None]
+            others = [replica.replies["commit"] for replica in self._standing()]
+            done = f" The other engines serve version {others[0]['version']}." if others else ""
+            raise SyncError(self._abort(failed) + done) from None
         except QrefitError as error:
             raise SyncError(self._abort(self._replicas, str(error))) from error
         except Exception as error:
@@ -100,14 +134,9 @@ class Attempt:
             if isinstance(error, KeyboardInterrupt):
                 raise KeyboardInterrupt(outcome) from error
             raise
-        finally:
-            over.set()
-        if failed := [replica for replica in self._replicas if replica.error is not None]:
-            others = [replica.replies["commit"] for replica in self._standing()]
-            done = f" The other engines serve version {others[0]['version']}." if others else ""
-            raise SyncError(self._abort(failed) + done)
 
     def _abort(self, replicas: Sequence[Replica], cause: str | None = None) -> str:
+        self._over.set()
         for future in self._post("abort", replicas):
             future.result()
         lines = [_sentence(cause)] if cause else []

@@ -7,34 +7,38 @@ from typing import Any
 import torch
 
 from qrefit._errors import SyncError
+from qrefit._link.fanout import Fanout
 from qrefit._link.replica import Replica
 from qrefit._sender import Bucket, Sender
 from qrefit._transport.buffers import Buffers, Kind
 
 # On a GPU a message costs as much as moving a gigabyte. Elsewhere smaller buckets overlap better.
-_GPU_BUCKET_BYTES = 2 << 30
-_HOST_BUCKET_BYTES = 256 << 20
+GPU_BUCKET_BYTES = 2 << 30
+HOST_BUCKET_BYTES = 256 << 20
 _NAMES = {"cuda": "CUDA IPC", "shm": "Shared memory"}
 
 
 class Channel:
     """The fastest transport that works, unless the user named one."""
 
-    def __init__(self, sender: Sender, bucket_bytes: int | None, transport: str) -> None:
+    def __init__(self, sender: Sender, bucket_bytes: int | None, transport: str, timeout: float) -> None:
         self._sender, self._bucket_bytes, self._transport = sender, bucket_bytes, transport
         self._failed: set[Kind] = set()
         self.buffers: Buffers | None = None
+        self._fanout = Fanout(timeout) if transport == "broadcast" else None
 
     @property
     def token(self) -> str:
-        return self.buffers.token if self.buffers else ""
+        return self._fanout.token if self._fanout else self.buffers.token if self.buffers else ""
 
     def bucket_bytes(self, on_gpu: bool = False) -> int:
-        return self._bucket_bytes or (_GPU_BUCKET_BYTES if on_gpu else _HOST_BUCKET_BYTES)
+        return self._bucket_bytes or (GPU_BUCKET_BYTES if on_gpu else HOST_BUCKET_BYTES)
 
     def _kinds(self, replicas: Sequence[Replica]) -> list[Kind]:
         if all(replica.is_local for replica in replicas):
             return ["local"]
+        if self._fanout:
+            return ["broadcast"]
         near = [replica for replica in replicas if replica.is_near]
         usable: dict[Kind, bool] = {
             # A trainer that has not touched its GPU should not get a context on it for this.
@@ -66,6 +70,9 @@ class Channel:
 
     def _share(self, kind: Kind, replicas: Sequence[Replica]) -> Buffers:
         on_gpu = kind == "cuda" or (kind == "local" and replicas[0].device_type == "cuda")
+        if kind == "broadcast":
+            # NCCL cannot join two processes on one GPU, and engines on other hosts are what it is for.
+            on_gpu = torch.cuda.is_initialized() and all(r.device_type == "cuda" and not r.is_near for r in replicas)
         if on_gpu and not torch.cuda.is_available():
             raise OSError("the trainer has no GPU")
         device = torch.device("cuda", torch.cuda.current_device()) if on_gpu else torch.device("cpu")
@@ -79,15 +86,19 @@ class Channel:
             buffers.withdraw()
         return buffers
 
-    def payloads(self, bucket: Bucket, replicas: Sequence[Replica]) -> list[Any]:
-        """For each engine, what travels with the bucket's message."""
-        filled = bucket.buffer[: bucket.nbytes]
-        remote = any(not (replica.is_local or replica.attached) for replica in replicas)
+    def carry(self, bucket: Bucket, replicas: Sequence[Replica]) -> dict[Replica, Any]:
+        """Brings a bucket within each engine's reach, and returns what has to travel with its message."""
+        if self._fanout:
+            self._fanout.send(bucket, replicas)
+        filled, standing = bucket.buffer[: bucket.nbytes], [replica for replica in replicas if replica.error is None]
+        remote = any(not (replica.is_local or replica.attached) for replica in standing)
         raw = filled.cpu().numpy().data if remote else b""
-        return [filled if replica.is_local else b"" if replica.attached else raw for replica in replicas]
+        return {replica: filled if replica.is_local else b"" if replica.attached else raw for replica in standing}
 
     def close(self, replicas: Sequence[Replica]) -> None:
         buffers, self.buffers = self.buffers, None
+        if self._fanout:
+            self._fanout.close()
         for replica in replicas:
             if buffers and replica.attached:
                 replica.tell({"op": "detach", "token": buffers.token})

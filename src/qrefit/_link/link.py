@@ -34,7 +34,7 @@ def _close(channel: Channel, replicas: Sequence[Replica], stage: Stage | None) -
 
 
 class _Pending(Future[SyncReport]):
-    """What follows a commit on the trainer's side waits for the trainer's thread: QAT's scales must not change in a step."""
+    """What follows a commit waits for the trainer's thread, since QAT's scales must not change within a step."""
 
     def __init__(self, conclude: Callable[[], None]) -> None:
         super().__init__()

@@ -2,6 +2,7 @@
 
 import time
 from collections import Counter
+from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from typing import Any
@@ -32,8 +33,8 @@ def serving(status: Message) -> str:
 class Replica:
     """Messages go out in order, from a thread of their own, while the caller quantizes the next bucket."""
 
-    def __init__(self, endpoint: Endpoint) -> None:
-        self.endpoint = endpoint
+    def __init__(self, engine: Any, endpoint: Endpoint) -> None:
+        self.engine, self.endpoint = engine, endpoint
         self.is_local = isinstance(endpoint, LocalEngine)
         try:
             self.hello = self.call({"op": "hello"})
@@ -46,7 +47,7 @@ class Replica:
         self.is_near = not self.is_local and all(rank["host"] == host_id() for rank in self.hello["ranks"])
         self.device_type: str = self.hello["ranks"][0]["device"]
         self.attached = False
-        self.check_thread = getattr(endpoint, "check_thread", lambda: None)
+        self.check_thread = getattr(endpoint, "check_thread", lambda background: None)
         self._worker = None if self.is_local else ThreadPoolExecutor(1, "qrefit-link")
         self.reset()
 
@@ -55,8 +56,8 @@ class Replica:
         self.replies: dict[str, Message] = {}
         self.seconds: Counter[str] = Counter()
 
-    def _exchange(self, message: Message, payload: Any = b"") -> Message:
-        for delay in _RETRY_DELAYS:
+    def _exchange(self, message: Message, payload: Any = b"", delays: Sequence[float] = _RETRY_DELAYS) -> Message:
+        for delay in delays:
             try:
                 return self.endpoint.call(message, payload)
             except OSError:
@@ -82,7 +83,7 @@ class Replica:
         inside = {phase: reply.get(phase, 0.0) for phase in ("drain", "rebuild")}
         self.seconds.update(inside)
         self.seconds.update(
-            {"transfer" if op == "bucket" else op: time.perf_counter() - started - sum(inside.values())}
+            {"transfer" if op in ("bucket", "chunk") else op: time.perf_counter() - started - sum(inside.values())}
         )
 
     def post(self, message: Message, payload: Any = b"") -> Future[None]:
@@ -93,6 +94,11 @@ class Replica:
         done: Future[None] = Future()
         done.set_result(None)
         return done
+
+    def ask(self, message: Message) -> Future[Message]:
+        """A message outside the attempt, in order with its steps. It is not repeated: others take part in it."""
+        assert self._worker is not None
+        return self._worker.submit(self._exchange, message, b"", ())
 
     def tell(self, message: Message) -> None:
         """For messages whose loss does no harm."""

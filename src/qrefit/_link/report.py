@@ -14,8 +14,8 @@ class SyncReport:
         bytes_sent: The size of the buckets that an engine received.
         phases: Seconds by phase. The trainer's `quantize`, `wait` (for the engine) and `commit` add up to `seconds`.
             The engine's `begin`, `drain`, `transfer` and `rebuild` overlap with them.
-        transport: How the buckets moved: `local`, `cuda`, `shm` or `bytes`.
-        rollback: Where the previous weights were kept: `gpu`, `host`, or None.
+        transport: How the buckets moved: `local`, `cuda`, `shm`, `bytes` or `broadcast`.
+        rollback: Where the previous weights were kept: `gpu`, `host`, `image`, or None.
     """
 
     version: int

@@ -74,7 +74,7 @@ def _transform(value: Any, leaf: Callable[[Any], Any], depth: int = 0) -> Any:
     return type(value)(_transform(item, leaf, depth + 1) for item in value)
 
 
-def _assign(holder: object, state: dict[str, Any]) -> None:
+def _assign(holder: Any, state: dict[str, Any]) -> None:
     names = slots(holder.__class__)
     for name in names:
         if name not in state and hasattr(holder, name):

@@ -35,7 +35,7 @@ def slots(kind: Any) -> tuple[str, ...]:
     return tuple(name for name in names if not name.startswith("__"))
 
 
-def attributes(holder: object) -> dict[str, Any]:
+def attributes(holder: Any) -> dict[str, Any]:
     """A shallow copy of an object's state."""
     state = dict(getattr(holder, "__dict__", ()))
     state.update((name, getattr(holder, name)) for name in slots(holder.__class__) if hasattr(holder, name))

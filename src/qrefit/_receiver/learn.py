@@ -8,7 +8,7 @@ from collections.abc import Callable, Collection, Mapping
 
 import torch
 
-from qrefit._errors import RecipeError, SyncError
+from qrefit._errors import RecipeError
 from qrefit._receiver.census import Path, dotted, take_census
 from qrefit._receiver.layer import Layer, check_fit
 from qrefit._receiver.plan import Plan
@@ -60,9 +60,8 @@ def _shortcut_holds(shortcut: Shortcut, site: Site, staging: Staging, expected: 
 class Learner:
     """Layers of one kind share a proposal, but each is checked on its own."""
 
-    def __init__(self, cold_paths: Collection[Path], may_be_unused: Callable[[str], bool]) -> None:
+    def __init__(self, cold_paths: Collection[Path]) -> None:
         self._cold_paths = cold_paths
-        self._may_be_unused = may_be_unused
         self._proposals: dict[object, Plan] = {}
         self._shortcuts: dict[object, Shortcut | None] = {}
 
@@ -136,16 +135,10 @@ class Learner:
             rehearsal = rehearse(site, image, plan)
             if plan_holds(site, plan, image, rehearsal):
                 return plan, rehearsal
-        plan, unused = trace_loader(site, image)
-        for name in (name for stacks in image for name in stacks):
-            if name.removeprefix(site.name) in unused and not self._may_be_unused(name):
-                raise SyncError(
-                    f"The engine's loader drops {name.replace('{}', '0')} without using it. "
-                    "If the engine has no need of it, add it to the recipe's `frozen`."
-                )
+        plan = trace_loader(site, image)
         rehearsal = rehearse(site, image, plan)
         if not plan_holds(site, plan, image, rehearsal):
-            plan = Plan((), frozenset(stacks), plan.written, frozenset())
+            plan = Plan((), frozenset(stacks), plan.written, frozenset(), plan.unused)
         for name in sorted(name for name in plan.left if len(stacks[name]) > 1)[:1]:
             site.notices.add(
                 "{} needs more than plain copies, so the engine's slower loader loads it.", site.name + name

@@ -42,6 +42,7 @@ class Plan:
     left: frozenset[str]
     written: frozenset[int]  # Storages that the loader was seen to write,
     covered: frozenset[int]  # and those that the copies overwrite in full.
+    unused: frozenset[str] = frozenset()  # Stacks that make no difference in this rank.
 
     def run(self, stacks: Mapping[str, torch.Tensor], storage: Callable[[int], torch.Tensor]) -> None:
         for stack, index, shape, source, target, value in self.copies:

@@ -2,18 +2,19 @@
 
 import functools
 import random
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 
 import torch
 
 from qrefit._dialects import Dialect
 from qrefit._errors import QrefitError, SyncError
-from qrefit._manifest import Manifest
+from qrefit._manifest import EXPERT, Manifest
 from qrefit._receiver.adapter import Adapter
 from qrefit._receiver.assembly import Assembly, Parts
 from qrefit._receiver.blank import Blank
 from qrefit._receiver.census import dotted, take_census
+from qrefit._receiver.image import HeldImage
 from qrefit._receiver.layer import Layer
 from qrefit._receiver.learn import Learner
 from qrefit._receiver.notices import Notices
@@ -43,8 +44,7 @@ class Receiver:
         self.manifest = manifest
         self.device = next(adapter.model.parameters()).device
         self._adapter, self._blank, self._dialect = adapter, blank, dialect
-        # Weight-only kernels have no place for activation scales.
-        self._learner = Learner(set(take_census(blank.modules).tensors), lambda name: "input_" in name.split(".")[-1])
+        self._learner = Learner(set(take_census(blank.modules).tensors))
         self._scopes = find_scopes(manifest.layers, blank.modules)
         self._layers: dict[str, Layer] = {}
         self.notices = Notices()
@@ -83,6 +83,15 @@ class Receiver:
         if learned:
             self._return_memory()
 
+    def dropped(self) -> list[str]:
+        """The tensors that this rank's loader makes no use of. Weight-only kernels may drop activation scales."""
+        names = (
+            name + stack if stack.startswith(".") else stack
+            for name, layer in self._layers.items()
+            for stack in layer.plan.unused
+        )
+        return [name.replace(EXPERT, "0") for name in names if not name.rpartition(".")[2].startswith("input_")]
+
     def begin(self, *, rollback: str | None = None, verify: bool = False) -> str | None:
         """Opens an attempt, and says where its rollback copy is. Live storage is not written yet."""
         self.learn()
@@ -103,33 +112,50 @@ class Receiver:
         """Rebuilds or verifies the layers that this bucket completes. On return, the bucket may be reused."""
         try:
             for name, parts in self._open_assembly().add(runs, bucket.to(self.device)):
-                with _working_on(name):
-                    if self._verifying:
-                        self._differing += self._layers[name].differences(self._image(parts))
-                    else:
-                        self._rollback.save(name)
-                        self._written.append(name)
-                        self._layers[name].refit(self._image(parts))
+                self._take(name, parts)
         finally:
-            self._wait()
+            self.wait()
 
-    def vote(self) -> list[str]:
+    def _take(self, name: str, parts: Mapping[int, Parts]) -> None:
+        with _working_on(name):
+            if self._verifying:
+                self._differing += self._layers[name].differences(self._image(parts))
+            else:
+                self._rollback.save(name)
+                self._written.append(name)
+                self._layers[name].refit(self._image(parts))
+
+    def rebuild(self, image: HeldImage, layers: Collection[str] | None = None) -> None:
+        """Rebuilds these layers, or all, from an image."""
+        try:
+            for name, span in image.layout.layers.items():
+                if layers is None or name in layers:
+                    stretch = image.bytes[span.start : span.stop].to(self.device, non_blocking=True)
+                    self._take(name, image.layout.parts(name, stretch))
+        finally:
+            self.wait()
+
+    def vote(self, *, staged: bool = False) -> list[str]:
         """Raises unless every entry has arrived. For a verification, returns the tensors that differ."""
-        self._open_assembly().require_complete()
+        if not staged:
+            self._open_assembly().require_complete()
         return self._differing
 
-    def roll_back(self) -> bool:
-        """Undoes the attempt if it can. Returns whether live storage is as it was before."""
-        if self._written and self._rollback.place:
+    def roll_back(self, image: HeldImage | None = None) -> bool:
+        """Undoes the attempt, from `image` or from its copy. Returns whether live storage is as it was before."""
+        if self._written and image is not None:
+            self.rebuild(image, set(self._written))
+            self._written = []
+        elif self._written and self._rollback.place:
             with _working_on("its previous weights"):
                 self._rollback.restore(self._written)
-            self._wait()
+            self.wait()
             self._written = []
         return not self._written
 
     def end(self) -> None:
         """Frees the attempt's staging and its rollback copy."""
-        self._assembly, self._written = None, []
+        self._assembly, self._verifying, self._written = None, False, []
         self._rollback.close()
         self._return_memory()
 
@@ -148,7 +174,7 @@ class Receiver:
                 storage.copy_(saved)
         self._asleep = []
 
-    def _wait(self) -> None:
+    def wait(self) -> None:
         if self.device.type == "cuda":
             torch.cuda.current_stream(self.device).synchronize()
 

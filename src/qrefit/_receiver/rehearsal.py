@@ -86,8 +86,8 @@ def loaded_bytes(site: Site, image: Image, only: Collection[str] | None = None) 
     return staging
 
 
-def trace_loader(site: Site, image: Image) -> tuple[Plan, set[str]]:
-    """A proposal, and the stacks that the loader makes no use of."""
+def trace_loader(site: Site, image: Image) -> Plan:
+    """A proposal, yet to be checked."""
     staging, stacks = Staging(), site.stacks(image)
     storages = [staging[seed] for seed in site.seeds]
     with site.staged(site.scope, staging), Trace(stacks, storages) as trace:
@@ -97,9 +97,9 @@ def trace_loader(site: Site, image: Image) -> tuple[Plan, set[str]]:
         without = loaded_bytes(site, image, stacks.keys() - {name})
         return all(torch.equal(storage, without[seed]) for seed, storage in staging.items())
 
-    unused = set(filter(is_unused, stacks.keys() - trace.read()))
+    unused = frozenset(filter(is_unused, stacks.keys() - trace.read()))
     plan = trace.propose()
-    return replace(plan, left=plan.left - unused), unused
+    return replace(plan, left=plan.left - unused, unused=unused)
 
 
 def busy_under(plan: Plan, rehearsal: Rehearsal) -> set[str]:

@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 from qrefit._errors import QrefitError, SyncError
+from qrefit._transaction.images import Images
 from qrefit._transaction.messages import checked
 from qrefit._transport.wire import VERSION, Message
 
@@ -44,6 +45,7 @@ class _Attempt:
     paused_at: float | None = None
     replies: dict[object, Message] = field(default_factory=dict)
     buckets: int = 0
+    from_image: bool = False  # A rollback rebuilds from the image, and not from a copy of live storage.
     outcome: Message | None = None
     over: threading.Event = field(default_factory=threading.Event)
 
@@ -56,7 +58,9 @@ class Coordinator:
         self._lock = threading.RLock()
         self._attempts: dict[str, _Attempt] = {}
         self._open: _Attempt | None = None
-        self._digest: str | None = None
+        self._members: list[Message] = []
+        self._images = Images(self._ranks)
+        self._wakes_as: int | None = None  # The version that the image can bring back after a sleep.
         self.version: int | None = None if blocked else 0
         self._last_version = 0
         self.blocked = blocked
@@ -99,8 +103,12 @@ class Coordinator:
         op = message["op"]
         if op == "hello":
             return self._hello()
+        if not self._members:
+            self._hello()
+        if message.get("size", 0) > self.max_payload:
+            raise SyncError(f"A buffer of {message['size']} bytes is larger than this model can need.")
         if "attempt" not in message:
-            return {"ranks": self._ranks(message)}
+            return {"ranks": self._ranks(message | {"ids": [rank["id"] for rank in self._members]})}
         if op == "begin" and message["attempt"] not in self._attempts:
             self._start(message)
         attempt = self._attempts.get(message["attempt"])
@@ -121,13 +129,13 @@ class Coordinator:
         description, ranks = self._host.describe(), self._ranks({"op": "hello"})
         if len({rank["digest"] for rank in ranks}) != 1:
             raise SyncError("The engine's ranks have different manifests. Install the same packages on every host.")
-        self._digest, self.max_payload = ranks[0]["digest"], ranks[0]["max_payload"]
+        self._members, self.max_payload = ranks, ranks[0]["max_payload"]
         return description | {"ranks": ranks, "manifest": self._ranks({"op": "manifest"})[0]["manifest"]}
 
     def _start(self, begin: Message) -> None:
-        if self._digest is None:
-            self._hello()
-        if begin["digest"] != self._digest:
+        if begin["verify"] and begin["image"]:
+            raise SyncError("A verification cannot be staged.")
+        if begin["digest"] != self._members[0]["digest"]:
             raise SyncError("The engine now has another model or recipe than this link. Connect again.")
         if self.asleep:
             raise SyncError("The engine's weights are released. Resume its `weights` memory first.")
@@ -152,20 +160,46 @@ class Coordinator:
     def _begin(self, attempt: _Attempt, message: Message, payload: Any) -> Message:
         # A blocked engine has nothing worth restoring.
         rollback = None if self.blocked or message["verify"] else message["rollback"]
-        ranks = self._ranks(message | {"rollback": rollback})
-        attached = all(rank["attached"] for rank in ranks)
-        return {"attached": attached, "rollback": ranks[0]["rollback"], "next_version": self._last_version + 1}
+        if message["image"]:
+            self._images.open(message["image"], self._members, keep=message["rollback"] is not None)
+            attempt.from_image = rollback is not None and self._images.digest is not None
+        ranks = self._ranks(message | {"rollback": None if attempt.from_image else rollback})
+        # One rank may well have no share of a tensor. If none has, the engine does not know its name.
+        for name in sorted(set.intersection(*(set(rank["dropped"]) for rank in ranks))):
+            raise SyncError(
+                f"The engine's loader drops {name} without using it. "
+                "If the engine has no need of it, add it to the recipe's `frozen`."
+            )
+        return {
+            "attached": all(rank["attached"] for rank in ranks),
+            "rollback": "image" if attempt.from_image else ranks[0]["rollback"],
+            "next_version": self._last_version + 1,
+            "base": self._images.digest,
+        }
 
-    def _bucket(self, attempt: _Attempt, message: Message, payload: Any) -> Message:
+    def _count(self, attempt: _Attempt, message: Message) -> None:
+        if (message["op"] == "chunk") != bool(attempt.begin["image"]):
+            raise SyncError("Buckets and chunks of an image cannot be mixed in one attempt.")
         if message["number"] != attempt.buckets:
             raise SyncError(f"Bucket {message['number']} came where bucket {attempt.buckets} was due.")
         attempt.buckets += 1
-        attempt.begin["token"] = message["token"]
+        attempt.begin["token"] = message["token"] or attempt.begin["token"]
+
+    def _rebuild(self, attempt: _Attempt, message: Message, payload: Any = b"") -> Message:
         started = time.perf_counter()
-        # Not before the first bucket: until then the trainer may still find a mistake, and serving is not disturbed.
         self._pause(attempt)
         drained = time.perf_counter() - started
         return {"drain": drained, "rebuild": max(rank["seconds"] for rank in self._ranks(message, payload))}
+
+    def _bucket(self, attempt: _Attempt, message: Message, payload: Any) -> Message:
+        # The pause starts only here: until then the trainer may still find a mistake, and serving is not disturbed.
+        self._count(attempt, message)
+        return self._rebuild(attempt, message, payload)
+
+    def _chunk(self, attempt: _Attempt, message: Message, payload: Any) -> Message:
+        self._count(attempt, message)
+        self._images.receive(message, payload)
+        return {}
 
     def _pause(self, attempt: _Attempt) -> None:
         if attempt.paused_at is None and not attempt.begin["verify"]:
@@ -173,31 +207,40 @@ class Coordinator:
             self._host.pause(attempt.begin["in_flight"])
 
     def _commit(self, attempt: _Attempt, message: Message, payload: Any) -> Message:
+        times = {}
+        if attempt.begin["image"]:
+            changed = self._images.seal(message["image"])
+            is_live = self._images.digest is not None and not self.blocked
+            times = self._rebuild(attempt, {"op": "image_rebuild", "layers": changed if is_live else None})
         self._pause(attempt)
         ranks = self._ranks(attempt.begin | {"op": "vote"})
         outcome = {key: sorted({each for rank in ranks for each in rank[key]}) for key in ("differing", "notices")}
         if attempt.begin["verify"]:
             return self._close(attempt, outcome)
         version = message["version"]
-        self._host.publish(version, None)
         self.version, self._last_version, self.blocked = version, version, None
-        return self._close(attempt, {"committed": version, **outcome})
+        self._host.publish(version, None)
+        self._images.digest = message["image"] if attempt.begin["image"] else None
+        return self._close(attempt, {"committed": version, **outcome, **times})
 
     def _abort(self, attempt: _Attempt, message: Message, payload: Any) -> Message:
         raise SyncError("The trainer gave this attempt up.")
 
     def _fail(self, attempt: _Attempt, reason: str) -> None:
-        if attempt.outcome is None and attempt.paused_at is not None:
-            whole = False
+        if attempt.outcome is None:
+            whole = attempt.paused_at is None
             try:
-                whole = all(reply.get("whole") for reply in self._host.ranks({"op": "roll_back"}))
+                if attempt.begin["image"]:
+                    self._images.undo()
+                roll_back = {"op": "roll_back", "from_image": attempt.from_image and self._images.digest is not None}
+                whole = whole or all(reply.get("whole") for reply in self._host.ranks(roll_back))
             except Exception:
                 _log.exception("The rollback failed.")
             finally:
                 # Whatever interrupts the rollback, a mixture must not be served.
                 if not whole:
                     self.version, self.blocked = None, f"A sync failed half-way. {reason}"
-                self._host.publish(self.version, self.blocked)
+                    self._host.publish(self.version, self.blocked)
         self._close(attempt, attempt.outcome or {"error": reason})
 
     def _close(self, attempt: _Attempt, outcome: Message) -> Message:
@@ -206,6 +249,8 @@ class Coordinator:
         if attempt.paused_at is not None:
             self._host.resume()
             outcome["pause_seconds"] = time.perf_counter() - attempt.paused_at
+        if self._images.digest is None:
+            self._images.drop()
         self._host.ranks({"op": "end"})
         return outcome
 
@@ -223,11 +268,21 @@ class Coordinator:
                 self.wake()
                 raise
             if wipes:
+                self._wakes_as = self.version
                 self.version, self.blocked = None, "Its weights were released."
                 self._host.publish(self.version, self.blocked)
 
     def wake(self) -> None:
-        """Call once the memory is back."""
+        """Call once the memory is back. An engine that holds an image restores its weights from it."""
         with self._lock:
             self._ranks({"op": "wake"})
-            self.asleep = False
+            self.asleep, version, self._wakes_as = False, self._wakes_as, None
+            if version is not None and self._images.digest is not None:
+                try:
+                    self._ranks({"op": "image_rebuild", "layers": None})
+                except SyncError as error:
+                    self.blocked = f"Its weights were released, and could not be restored. {error}"
+                else:
+                    self.version, self.blocked = version, None
+                self._host.publish(self.version, self.blocked)
+                self._host.ranks({"op": "end"})

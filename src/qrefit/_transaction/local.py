@@ -70,7 +70,7 @@ class LocalEngine:
 
     def ranks(self, message: Message, payload: Any = b"") -> list[Message]:
         # Rehearsing and verifying swap the modules' tensors for a moment, which no forward pass may see.
-        if self._closed_for is not None or message["op"] not in ("begin", "bucket", "census"):
+        if self._closed_for is not None or message["op"] not in ("begin", "bucket", "census", "sleep"):
             return [self._rank.handle(message, payload)]
         try:
             self.pause("continue")

@@ -7,7 +7,7 @@ from qrefit._errors import SyncError
 from qrefit._transport.wire import Message
 
 IN_FLIGHT = ("drain", "abort", "continue")
-ROLLBACK_PLACES = ("auto", "gpu", "host")
+PLACES = ("auto", "gpu", "host")
 MAX_LEASE_SECONDS = 3600
 
 Check = Callable[[Any], bool]
@@ -19,6 +19,14 @@ def _text(value: Any) -> bool:
 
 def is_count(value: Any) -> bool:
     return type(value) is int and 0 <= value < 2**63
+
+
+def _text_or_none(value: Any) -> bool:
+    return value is None or _text(value)
+
+
+def _seconds(value: Any) -> bool:
+    return type(value) in (int, float) and 0 < value <= MAX_LEASE_SECONDS
 
 
 def _runs(value: Any) -> bool:
@@ -36,14 +44,23 @@ _FIELDS: dict[str, dict[str, Check]] = {
         "handles": lambda value: isinstance(value, list) and len(value) == 2 and all(map(_text, value)),
     },
     "detach": {"token": _text},
+    "join": {
+        "token": _text,
+        "address": _text,
+        "backend": lambda value: value in ("gloo", "nccl"),
+        "timeout": _seconds,
+        **dict.fromkeys(("port", "world", "first", "size"), is_count),
+    },
+    "receive": {"token": _text, "nbytes": is_count},
     "begin": {
         "attempt": _text,
         "digest": _text,
         "token": _text,
         "verify": lambda value: isinstance(value, bool),
-        "rollback": lambda value: value is None or value in ROLLBACK_PLACES,
+        "rollback": lambda value: value is None or value in PLACES,
         "in_flight": lambda value: value in IN_FLIGHT,
-        "lease": lambda value: type(value) in (int, float) and 0 < value <= MAX_LEASE_SECONDS,
+        "lease": _seconds,
+        "image": lambda value: value is None or value in PLACES,
     },
     "bucket": {
         "attempt": _text,
@@ -53,7 +70,14 @@ _FIELDS: dict[str, dict[str, Check]] = {
         "nbytes": is_count,
         "runs": _runs,
     },
-    "commit": {"attempt": _text, "version": is_count},
+    "chunk": {
+        "attempt": _text,
+        "token": _text,
+        "buffer": lambda value: value in (0, 1),
+        "base": _text_or_none,
+        **dict.fromkeys(("number", "start", "nbytes"), is_count),
+    },
+    "commit": {"attempt": _text, "version": is_count, "image": _text_or_none},
     "abort": {"attempt": _text},
     "heartbeat": {"attempt": _text},
 }
@@ -65,6 +89,6 @@ def checked(message: Message) -> Message:
     if not isinstance(op, str) or op not in _FIELDS:
         raise SyncError(f"The engine knows no message {str(op)[:40]!r}. Install one qrefit on both sides.")
     for field, check in _FIELDS[op].items():
-        if field not in message or not check(message[field]):
+        if not check(message.get(field)):
             raise SyncError(f"The message `{op}` has no valid `{field}`.")
-    return {field: message[field] for field in ("op", *_FIELDS[op])}
+    return {field: message.get(field) for field in ("op", *_FIELDS[op])}

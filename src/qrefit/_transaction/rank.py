@@ -3,9 +3,11 @@
 import logging
 import os
 import time
+import uuid
 import warnings
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import torch
 import xxhash
@@ -13,6 +15,8 @@ import xxhash
 from qrefit._errors import QrefitError, SyncError
 from qrefit._receiver import Receiver
 from qrefit._receiver.storage import bits
+from qrefit._transaction.keeper import Keeper
+from qrefit._transport.broadcast import Member
 from qrefit._transport.buffers import Opened, host_id
 from qrefit._transport.wire import Message, Payload
 
@@ -27,14 +31,18 @@ class Rank:
     def __init__(self, receiver: Receiver, flush: Callable[[], None]) -> None:
         self.receiver = receiver
         self._flush = flush
-        self._opened: dict[str, Opened] = {}
+        self._opened: dict[str, Opened | Member] = {}
+        self._id = uuid.uuid4().hex
+        self._keeper = Keeper(receiver, self._id)
 
     def handle(self, message: Message, payload: Payload | torch.Tensor = b"") -> Message:
         started = time.perf_counter()
         try:
-            step = getattr(self, f"_on_{message['op']}")
-            reply: Message = step(message, payload) if message["op"] == "bucket" else step(message)
-        except QrefitError as error:
+            op, on_image = message["op"].removeprefix("image_"), message["op"].startswith("image_")
+            step = getattr(self._keeper, op) if on_image else getattr(self, f"_on_{op}")
+            with torch.inference_mode(False):
+                reply: Message = step(message, payload) if op in ("bucket", "chunk") else step(message)
+        except (QrefitError, OSError) as error:
             if error.__cause__ is not None:
                 _log.info("The cause of: %s", error, exc_info=error.__cause__)
             return {"error": str(error)}
@@ -47,19 +55,30 @@ class Rank:
         manifest = self.receiver.manifest
         # The most that one bucket can need: all of the model, with each member aligned as a run of its own.
         limit = sum(entry.nbytes(1) * entry.count for entry in manifest.entries)
-        return {"digest": manifest.digest, "max_payload": limit, "device": self.receiver.device.type, "host": host_id()}
+        place = {"id": self._id, "device": self.receiver.device.type, "host": host_id()}
+        return {"digest": manifest.digest, "max_payload": limit, **place}
 
     def _on_manifest(self, message: Message) -> Message:
         return {"manifest": self.receiver.manifest.to_dict()}
 
-    def _on_attach(self, message: Message) -> Message:
+    def _open(self, message: Message, make: Callable[[], Opened | Member]) -> Message:
         self._on_detach(message)
-        try:
-            self._opened[message["token"]] = Opened(message, self.receiver.device)
-        except (OSError, ValueError) as error:
-            raise SyncError(str(error)) from error
+        self._opened[message["token"]] = make()
         while len(self._opened) > _MAX_OPENED:
             self._opened.pop(next(iter(self._opened))).close()
+        return {}
+
+    def _on_attach(self, message: Message) -> Message:
+        return self._open(message, lambda: Opened(message, self.receiver.device))
+
+    def _on_join(self, message: Message) -> Message:
+        rank = message["first"] + message["ids"].index(self._id)
+        return self._open(message, lambda: Member(message, rank, self.receiver.device))
+
+    def _on_receive(self, message: Message) -> Message:
+        if not isinstance(member := self._opened.get(message["token"]), Member):
+            raise SyncError("The engine is not in this link's broadcast group.")
+        member.receive(message["nbytes"])
         return {}
 
     def _on_detach(self, message: Message) -> Message:
@@ -69,32 +88,47 @@ class Rank:
 
     def _on_begin(self, message: Message) -> Message:
         place = self.receiver.begin(rollback=message["rollback"], verify=message["verify"])
-        return {"rollback": place, "attached": message["token"] in self._opened}
+        return {"rollback": place, "attached": message["token"] in self._opened, "dropped": self.receiver.dropped()}
 
-    def _on_bucket(self, message: Message, payload: Payload | torch.Tensor) -> Message:
+    def _bytes(self, message: Message, payload: Payload | torch.Tensor) -> torch.Tensor:
         if isinstance(payload, torch.Tensor):
-            bucket = payload
+            found = payload
         elif len(payload):
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore")  # That the bytes are read-only. They are only read.
-                bucket = torch.frombuffer(payload, dtype=torch.uint8)
+                found = torch.frombuffer(payload, dtype=torch.uint8)
         elif message["token"] in self._opened:
-            bucket = self._opened[message["token"]].tensors[message["buffer"]][: message["nbytes"]]
+            found = self._opened[message["token"]].tensors[message["buffer"]]
         else:
             raise SyncError("The engine does not have this link's buffers open.")
-        self.receiver.receive(message["runs"], bucket)
+        if len(found) < message["nbytes"]:
+            raise SyncError("A bucket is shorter than its message says.")
+        return found[: message["nbytes"]]
+
+    def _on_bucket(self, message: Message, payload: Payload | torch.Tensor) -> Message:
+        self.receiver.receive(message["runs"], self._bytes(message, payload))
+        return {}
+
+    def _on_chunk(self, message: Message, payload: Any) -> Message:
+        if message["base"] is None:
+            self._keeper.write(message["start"], self._bytes(message, payload))
+        else:
+            self._keeper.apply(message["start"], message["nbytes"], payload)
+        self.receiver.wait()
         return {}
 
     def _on_vote(self, message: Message) -> Message:
-        differing = self.receiver.vote()
+        differing = self.receiver.vote(staged=message["image"] is not None)
         if not message["verify"]:
             self._flush()
         return {"differing": differing, "notices": self.receiver.notices.take()}
 
     def _on_roll_back(self, message: Message) -> Message:
-        return {"whole": self.receiver.roll_back()}
+        return {"whole": self.receiver.roll_back(self._keeper.image if message["from_image"] else None)}
 
     def _on_end(self, message: Message) -> Message:
+        if self._keeper.image is not None:
+            self._keeper.image.open(keep=False)
         self.receiver.end()
         return {}
 

@@ -14,7 +14,7 @@ from qrefit._transport import cuda_ipc
 from qrefit._transport.wire import Message
 
 # `local` is for an engine in this process, and `bytes` travel inside the messages.
-Kind = Literal["local", "cuda", "shm", "bytes"]
+Kind = Literal["local", "cuda", "shm", "bytes", "broadcast"]
 
 _SHM = Path("/dev/shm")
 _TOKEN_BYTES = 16
@@ -42,12 +42,12 @@ def _map(name: str, size: int, create: bool) -> torch.Tensor:
 class Buffers:
     """The sender's side. While the engine reads one buffer, the other is filled."""
 
-    def __init__(self, kind: Kind, size: int, device: torch.device) -> None:
+    def __init__(self, kind: Kind, size: int, device: torch.device, count: int = 2) -> None:
         self.kind, self.size, self.token = kind, size, secrets.token_hex(_TOKEN_BYTES)
         self.tensors: list[torch.Tensor] = []
         self._handles: list[str] = []
         try:
-            for index in range(1 if kind == "local" else 2):
+            for index in range(1 if kind == "local" else count):
                 self._allocate(index, device)
         except BaseException:
             self.close()
@@ -62,7 +62,7 @@ class Buffers:
             tensor = _map(self._handles[-1], self.size, create=True)
         else:
             # Zeros, since the padding between runs travels too.
-            tensor = torch.zeros(self.size, dtype=torch.uint8, device=device if self.kind == "local" else "cpu")
+            tensor = torch.zeros(self.size, dtype=torch.uint8, device=device)
         self.tensors.append(tensor)
 
     def offer(self) -> Message:

@@ -21,11 +21,15 @@ class EngineEndpoint:
             )
         self._front = front
 
-    def check_thread(self) -> None:
+    def check_thread(self, background: bool = False) -> None:
         """A link's calls block, so they must not be made on the loop that has to answer them."""
         self._front.loop = self._engine.tokenizer_manager.event_loop or self._engine.loop
         if asyncio._get_running_loop() is self._front.loop:
             raise SyncError("This call would block the engine's own event loop. Use `await asyncio.to_thread(...)`.")
+        if background and not self._front.loop.is_running():
+            raise SyncError(
+                "An sglang.Engine takes one call at a time, so it cannot sync in the background. Use a URL."
+            )
 
     def call(self, message: Message, payload: Payload = b"") -> Message:
         self.check_thread()

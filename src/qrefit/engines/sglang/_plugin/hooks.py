@@ -94,7 +94,7 @@ def _refuse(*rest: object) -> Original:
 
 
 def register_hooks() -> None:
-    hooks = {
+    hooks: dict[str, Original] = {
         "load_model": load_model,
         "choose_loader": choose_loader,
         "rank_message": rank_message,

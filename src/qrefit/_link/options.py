@@ -1,0 +1,49 @@
+"""A link's settings, checked."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from qrefit._errors import RecipeError
+from qrefit._transaction.messages import IN_FLIGHT, MAX_LEASE_SECONDS, PLACES, is_count
+from qrefit._transport.wire import Message
+
+
+@dataclass(frozen=True)
+class Options:
+    """`connect` describes them. `image_on` is None unless syncs are staged."""
+
+    bucket_bytes: int | None
+    on_failure: str
+    in_flight: str
+    rollback_on: str
+    image_on: str | None
+    delta: bool
+    transport: str
+    lease_seconds: float
+    api_key: str | None = field(repr=False)
+
+    def __post_init__(self) -> None:
+        self._require("on_failure", ("rollback", "block"))
+        self._require("in_flight", IN_FLIGHT)
+        self._require("rollback_on", PLACES)
+        self._require("transport", ("auto", "cuda", "shm", "bytes", "broadcast"))
+        if self.image_on is not None:
+            self._require("image_on", PLACES)
+            if self.transport == "broadcast":
+                raise RecipeError(
+                    "An engine cannot serve while it receives a broadcast, so staged and delta syncs do not take "
+                    "that transport. Leave transport at 'auto'."
+                )
+        if self.bucket_bytes is not None and not (is_count(self.bucket_bytes) and self.bucket_bytes > 0):
+            raise RecipeError(f"bucket_bytes is {self.bucket_bytes!r}. Give a whole number of bytes, above 0.")
+        if type(self.lease_seconds) not in (int, float) or not 0 < self.lease_seconds <= MAX_LEASE_SECONDS:
+            raise RecipeError(f"lease_seconds is {self.lease_seconds!r}. Give 0 < seconds <= {MAX_LEASE_SECONDS}.")
+
+    def _require(self, name: str, choices: Sequence[str]) -> None:
+        if getattr(self, name) not in choices:
+            raise RecipeError(f"{name} is {getattr(self, name)!r}. Choose one of {', '.join(choices)}.")
+
+    def terms(self) -> Message:
+        """What `begin` tells an engine."""
+        rollback = self.rollback_on if self.on_failure == "rollback" else None
+        return {"rollback": rollback, "in_flight": self.in_flight, "lease": self.lease_seconds}

@@ -1,0 +1,75 @@
+"""A staged or delta sync: the weights go into the sender's image, and the image goes to the engines afterwards."""
+
+import itertools
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+
+from qrefit._link.attempt import Attempt
+from qrefit._link.channel import GPU_BUCKET_BYTES, HOST_BUCKET_BYTES, Channel
+from qrefit._link.replica import Replica
+from qrefit._manifest import Manifest
+from qrefit._sender import Bucket, Sender
+from qrefit._sender.image import SenderImage
+from qrefit._transport import delta
+from qrefit._transport.wire import Message
+
+_MAX_CHUNK_BYTES = 1 << 30
+
+
+class Stage:
+    """What a link keeps between staged syncs. Without deltas, that is nothing."""
+
+    def __init__(self, manifest: Manifest, place: str, bucket_bytes: int | None, *, deltas: bool) -> None:
+        self._bucket_bytes = bucket_bytes
+        self._manifest, self.place, self._deltas = manifest, place, deltas
+        self._image: SenderImage | None = None
+
+    def fill(self, sender: Sender, weights: Any) -> SenderImage:
+        image, budget = self._image, self._bucket_bytes or HOST_BUCKET_BYTES
+        if image is None:
+            device = torch.device("cuda" if self.place != "host" and torch.cuda.is_initialized() else "cpu")
+            image = SenderImage(self._manifest, device, min(sender.buffer_size(budget), _MAX_CHUNK_BYTES))
+        self._image = image if self._deltas else None
+        size = sender.buffer_size(self._bucket_bytes or GPU_BUCKET_BYTES if image.bytes.is_cuda else budget)
+        image.update(sender.buckets(weights, itertools.repeat(image.bytes.new_empty(size)), budget))
+        return image
+
+    def close(self) -> None:
+        self._image = None
+
+
+class StagedAttempt(Attempt):
+    """Reading the weights waits for no engine, so a trainer can go on while `finish` sends."""
+
+    def __init__(
+        self, replicas: Sequence[Replica], channel: Channel, sender: Sender, terms: Message, stage: Stage
+    ) -> None:
+        super().__init__(replicas, channel, sender, terms | {"image": stage.place})
+        self._stage = stage
+
+    def _read(self, weights: Any) -> None:
+        self._image = self._stage.fill(self._sender, weights)
+
+    def _send_rest(self) -> Message:
+        image = self._image
+        self._await_begin()
+        buffers: Iterator[torch.Tensor] = self._free_buffers()
+        for number, (start, chunk, changes) in enumerate(image.chunks()):
+            message = {"op": "chunk", "number": number, "start": start, "nbytes": len(chunk), "base": None}
+            current = [replica for replica in self._standing() if replica.replies["begin"]["base"] == image.base]
+            coded = delta.encode(changes) if changes is not None and current else b""
+            by_delta = current if 0 < len(coded) < len(chunk) else []
+            if whole := [replica for replica in self._standing() if replica not in by_delta]:
+                bucket = Bucket(next(buffers), [], len(chunk))
+                bucket.buffer[: len(chunk)].copy_(chunk)
+                if bucket.buffer.is_cuda:
+                    torch.cuda.current_stream(bucket.buffer.device).synchronize()
+                self._send_bucket(message, bucket, whole)
+            else:
+                self.bytes_sent += len(coded)
+            message = message | {"base": image.base, "token": "", "buffer": 0, "attempt": self._id}
+            self._pending += [replica.post(message, coded) for replica in by_delta]
+        del self._image
+        return {"image": image.digest}
