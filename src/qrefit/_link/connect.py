@@ -50,5 +50,10 @@ def connect(
         SyncError: An engine cannot be reached, or was not launched for qrefit.
     """
     image = image_on if staged or delta else None
-    options = Options(bucket_bytes, on_failure, in_flight, rollback_on, image, delta, transport, lease_seconds, api_key)
+    settings = bucket_bytes, on_failure, in_flight, rollback_on, image, delta, transport, lease_seconds, api_key
+    if group is not None:
+        from qrefit._sharded import connect_ranks  # It imports this package.
+
+        return connect_ranks(engine, recipe, group, lambda: Options(*settings))
+    options = Options(*settings)
     return Link(join_all(engine, recipe, api_key), options)

@@ -1,15 +1,18 @@
 """A link whose calls are collective: every rank makes them, and all get the same result or the same error."""
 
+import logging
 import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+import uuid
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import Future
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from typing import Any
 
 from qrefit._errors import QrefitError, SyncError
 from qrefit._link.agreement import Agreement
-from qrefit._link.link import Link
+from qrefit._link.link import Link, _Pending
 from qrefit._link.report import SyncReport
 from qrefit._manifest import Manifest
 from qrefit._recipe import Recipe
@@ -17,6 +20,9 @@ from qrefit._sharded.flow import Flow
 from qrefit._sharded.ranks import Halted, Ranks
 from qrefit._sharded.sender import ShardedSender
 from qrefit._transaction.messages import is_count
+from qrefit._weights.handover import Handover
+
+_log = logging.getLogger("qrefit")
 
 
 class _Unchecked(Agreement):
@@ -26,14 +32,41 @@ class _Unchecked(Agreement):
         pass
 
 
-def _error(halted: Halted, text: str) -> BaseException:
-    error = KeyboardInterrupt(text) if halted.kind is KeyboardInterrupt else SyncError(text)
-    error.__cause__ = halted.__cause__
+def _error(halts: Sequence[Halted], text: str) -> BaseException:
+    interrupted = any(halted.kind is KeyboardInterrupt for halted in halts)
+    error = KeyboardInterrupt(text) if interrupted else SyncError(text)
+    error.__cause__ = halts[0].__cause__ if halts else None
     return error
 
 
+def _since(started: float, report: SyncReport) -> SyncReport:
+    """Adds what the ranks did before the engines were asked."""
+    seconds = time.perf_counter() - started
+    phases = report.phases | {"quantize": report.phases["quantize"] + seconds - report.seconds}
+    return replace(report, seconds=seconds, phases=phases)
+
+
+def _awaited(started: float, outcome: Future[SyncReport] | str | None) -> SyncReport | str | None:
+    try:
+        return _since(started, outcome.result()) if isinstance(outcome, Future) else outcome
+    except Exception as error:
+        return str(error)
+
+
+def _combined(reports: Sequence[SyncReport]) -> SyncReport:
+    return replace(
+        max(reports, key=lambda report: report.seconds),
+        version=max(report.version for report in reports),
+        pause_seconds=max(report.pause_seconds for report in reports),
+        bytes_sent=max(report.bytes_sent for report in reports),
+    )
+
+
 class ShardedLink(Link):
-    """`own` is this rank's link to its engines, if it has any. `versions` are what the engines of all ranks serve."""
+    """`own` is this rank's link to its engines, if it has any. `versions` are what the engines of all ranks serve.
+
+    The *outcome* of a call on one rank is its link's result, the text of its link's error, or None.
+    """
 
     def __init__(
         self, ranks: Ranks, manifest: Manifest, sender: ShardedSender, own: Link | None, versions: Sequence[int | None]
@@ -42,6 +75,7 @@ class ShardedLink(Link):
         self._replicas = [] if own is None else own._replicas
         self._agreement = _Unchecked([]) if own is None else Agreement(self._replicas)
         self._busy = threading.Lock()
+        self._pending = None
         self._closed = False
         self._note_versions(versions)
 
@@ -51,56 +85,36 @@ class ShardedLink(Link):
         self._next_version = max(known) + 1 if known and len(set(versions)) > 1 else None
 
     @contextmanager
-    def _calling(self) -> Iterator[None]:
+    def _alone(self, background: bool = False) -> Iterator[None]:
         if not self._busy.acquire(blocking=False):
             raise SyncError("This link is busy with another sync. Wait for it to return.")
         try:
             with self._ranks.deferring_interrupts():
+                if self._pending is not None:
+                    with suppress(QrefitError):
+                        self._pending.result()
+                    self._pending = None
                 yield
         finally:
             self._busy.release()
 
-    def _collectively(self, weights: Any, version: int | None, verify: bool) -> list[Any]:
-        """The results on the ranks that have engines."""
+    def _open(self, call: str, weights: Any, version: int | None = None) -> tuple[Flow, Handover]:
         ranks = self._ranks
         with ranks.guard():
             if self._closed:
                 raise SyncError("This link is closed. Connect again.")
             if version is not None and not is_count(version):
                 raise SyncError(f"version is {version!r}. Give a whole number, 0 or more.")
-            handover = self._agreement.open(weights, verify=verify, groups=[ranks.group])
+            handover = self._agreement.open(weights, verify=call == "verify", groups=[ranks.group])
         try:
-            calls = ranks.agree("verify(...)" if verify else f"sync(..., version={version})")
+            calls = ranks.agree(f"{call}()." if version is None else f"{call}(version={version}).")
             if len(set(calls)) > 1:
-                differences = ranks.summary({rank: f"{call}." for rank, call in enumerate(calls)})
-                raise Halted(f"The ranks make different calls. {differences} Make the same on all.")
-            flow = self._sharded.open(handover)
+                raise Halted(f"All ranks must make the same call. {ranks.summary(dict(enumerate(calls)))}")
+            return self._sharded.open(handover), handover
         except Halted as halted:
-            raise _error(halted, f"{halted} Nothing changed.") from halted.__cause__
-        chosen = self._next_version if version is None else version
-        outcome = self._send(flow, lambda own: own.verify(flow) if verify else own.sync(flow, version=chosen))
-        outcomes, late = ranks.poll(outcome)
-        results = [each for each in outcomes if each is not None and not isinstance(each, str)]
-        refusals = {rank: each for rank, each in enumerate(outcomes) if isinstance(each, str)}
-        halted_by = flow.halted or late
-        if results and not verify:
-            self._note_versions([*(report.version for report in results), *[None] * len(refusals)])
-            if not refusals:
-                self._agreement.commit(handover)
-        if halted_by is None and not refusals:
-            return results
-        lines = [str(each) for each in (flow.halted, late) if each is not None]
-        if refusals:
-            lines.append(ranks.summary(refusals))
-        if results and not verify:
-            whose = "other ranks' engines" if refusals else "sync had already completed: the engines"
-            lines.append(f"The {whose} serve version {results[0].version}.")
-        if late is not None and late.kind is KeyboardInterrupt:
-            halted_by = late
-        raise _error(halted_by or Halted(""), " ".join(lines))
+            raise _error([halted], f"{halted} Nothing changed.") from halted.__cause__
 
     def _send(self, flow: Flow, call: Callable[[Link], Any]) -> Any:
-        """This rank's result, the text of its engines' error, or None."""
         outcome = None
         try:
             if self._own is not None:
@@ -115,30 +129,90 @@ class ShardedLink(Link):
         flow.finish()
         return outcome
 
+    def _results(self, outcomes: Mapping[int, Any], *halts: Halted | None) -> list[Any]:
+        """Those of the ranks that have engines, unless anything has failed."""
+        refusals = {rank: each for rank, each in outcomes.items() if isinstance(each, str)}
+        results = [each for rank, each in outcomes.items() if each is not None and rank not in refusals]
+        versions = [each.version for each in results if isinstance(each, SyncReport)]
+        if versions:
+            self._note_versions([*versions, *[None] * len(refusals)])
+        causes = [halted for halted in halts if halted is not None]
+        if not causes and not refusals:
+            return results
+        lines = [*map(str, causes), self._ranks.summary(refusals)]
+        if versions:
+            whose = "other ranks' engines" if refusals else "sync had already completed: the engines"
+            lines.append(f"The {whose} serve version {max(versions)}.")
+        raise _error(causes, " ".join(filter(None, lines)))
+
+    def _conclude(self, outcome: Any, handover: Handover, *halts: Halted | None) -> list[Any]:
+        outcomes, late = self._ranks.poll(outcome)
+        if all(isinstance(outcomes[rank], SyncReport) for rank in self._sharded.receivers):
+            self._agreement.commit(handover)
+        return self._results(dict(enumerate(outcomes)), *halts, late)
+
+    def _version(self, given: int | None) -> int | None:
+        return self._next_version if given is None else given
+
     def sync(self, weights: Any, *, version: int | None = None) -> SyncReport:
         """As `Link.sync`, from every rank, each with its own part of the weights."""
         started = time.perf_counter()
-        with self._calling():
-            reports: list[SyncReport] = self._collectively(weights, version, verify=False)
-            seconds = max(self._ranks.gather(time.perf_counter() - started))
-        slowest = max(reports, key=lambda report: report.seconds)
-        return replace(
-            slowest,
-            version=max(report.version for report in reports),
-            seconds=seconds,
-            pause_seconds=max(report.pause_seconds for report in reports),
-            phases=slowest.phases | {"quantize": slowest.phases["quantize"] + seconds - slowest.seconds},
-        )
+        with self._alone():
+            flow, handover = self._open("sync", weights, version)
+            outcome = self._send(flow, lambda own: _since(started, own.sync(flow, version=self._version(version))))
+            return _combined(self._conclude(outcome, handover, flow.halted))
+
+    def sync_async(self, weights: Any, *, version: int | None = None) -> Future[SyncReport]:
+        """As `Link.sync_async`, from every rank. The future needs no collective, so any rank may wait for it or not."""
+        started, ranks = time.perf_counter(), self._ranks
+        with self._alone():
+            flow, handover = self._open("sync_async", weights, version)
+            outcome = self._send(flow, lambda own: own.sync_async(flow, version=self._version(version)))
+            topics, late = ranks.poll(uuid.uuid4().hex)
+            if flow.halted or late:
+                self._conclude(_awaited(started, outcome), handover, flow.halted, late)
+            pending = self._pending = _Pending(lambda: self._agreement.commit(handover))
+
+            def finish() -> None:
+                try:
+                    outcomes = ranks.post(topics[0], _awaited(started, outcome), self._sharded.receivers)
+                    pending.set_result(_combined(self._results(outcomes)))
+                except BaseException as error:
+                    _log.error("A sync in the background failed: %s", error)
+                    pending.set_exception(error)
+
+            threading.Thread(target=finish, name="qrefit-sync").start()
+            return pending
 
     def verify(self, weights: Any) -> list[str]:
         """As `Link.verify`, from every rank."""
-        with self._calling():
-            return sorted({name for names in self._collectively(weights, None, verify=True) for name in names})
+        with self._alone():
+            flow, handover = self._open("verify", weights)
+            outcome = self._send(flow, lambda own: own.verify(flow))
+            return sorted({name for names in self._conclude(outcome, handover, flow.halted) for name in names})
+
+    def _own_link(self) -> Link:
+        if self._own is None:
+            raise QrefitError("This rank connected with engine=None. Add and remove engines on a rank that has one.")
+        return self._own
+
+    def add(self, engine: Any, *, api_key: str | None = None) -> None:
+        """As `Link.add`, on one rank that already has an engine. The others do not call it."""
+        with self._alone():
+            self._own_link().add(engine, api_key=api_key)
+
+    def remove(self, engine: Any) -> None:
+        """As `Link.remove`, on the engine's rank alone."""
+        with self._alone():
+            self._own_link().remove(engine)
+
+    def _free_buffers(self) -> None:
+        if self._own is not None:
+            self._own._free_buffers()
 
     def close(self) -> None:
-        """Frees this rank's buffers and connections. It waits for no other rank."""
-        if self._busy.locked():
-            raise QrefitError("This link is busy with a sync. Close it after that has returned.")
-        self._closed = True
-        if self._own is not None:
-            self._own.close()
+        """Frees this rank's buffers and connections. It is no collective call."""
+        with self._alone():
+            self._closed = True
+            if self._own is not None:
+                self._own.close()

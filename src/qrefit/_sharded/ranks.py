@@ -4,8 +4,10 @@ All that may fail on one rank alone runs under `guard`. The rank then goes on th
 others, up to the next `vote` or `agree`, where all of them stop.
 """
 
+import pickle
 import signal
 import threading
+import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
@@ -16,6 +18,7 @@ import torch.distributed as dist
 from qrefit._errors import QrefitError, RecipeError, SyncError
 
 _NAMED_RANKS = 8
+_POLL_SECONDS = 0.02
 
 
 class Failure(NamedTuple):
@@ -143,6 +146,24 @@ class Ranks:
         with self._collective():
             dist.broadcast_object_list(values, self._global[source], self.group, self.device)
         return values[0]
+
+    def post(self, topic: str, value: Any, writers: Sequence[int]) -> dict[int, Any]:
+        """The values of `writers`. They go through the group's store, so another thread may use the group meanwhile."""
+        store, keys = self.group.get_group_store(), {rank: f"qrefit/{topic}/{rank}" for rank in writers}
+        deadline = time.monotonic() + store.timeout.total_seconds()
+        with self._collective():
+            if self.rank in keys:
+                store.set(keys[self.rank], pickle.dumps(value))
+            # A store's own wait would lock it against this process's other threads.
+            while not store.check(list(keys.values())):
+                if time.monotonic() > deadline:
+                    raise RuntimeError(f"nothing was heard of the engines on {self.name(writers)}")
+                time.sleep(_POLL_SECONDS)
+            values = {rank: pickle.loads(store.get(key)) for rank, key in keys.items()}
+            if store.add(readers := f"qrefit/{topic}/readers", 1) == self.size:
+                for key in (*keys.values(), readers):
+                    store.delete_key(key)
+        return values
 
     def poll(self, value: Any) -> tuple[list[Any], Halted | None]:
         """Every rank's value, and the failures since the last vote."""

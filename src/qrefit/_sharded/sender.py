@@ -28,7 +28,7 @@ class ShardedSender(Sender):
 
     def __init__(self, manifest: Manifest, ranks: Ranks, receivers: Sequence[int], bucket_bytes: int) -> None:
         super().__init__(manifest)
-        self._ranks, self._receivers = ranks, receivers
+        self._ranks, self.receivers = ranks, receivers
         self._size = super().buffer_size(bucket_bytes * 3 // 4)
         self._room = max(bucket_bytes * 3 // 8, self._size // 2)
         self._planned: tuple[Layout, Plan] | None = None
@@ -41,7 +41,7 @@ class ShardedSender(Sender):
         """A collective call, which yields nothing on a rank that is no receiver. `weights` may be what `open` gave."""
         handover = weights if isinstance(weights, Handover) else Handover(weights)
         flow = handover.weights if isinstance(handover.weights, Flow) else self.open(handover)
-        if self._ranks.rank in self._receivers:
+        if self._ranks.rank in self.receivers:
             yield from flow.buckets(buffers)
         flow.finish()
         if flow.halted is not None:
@@ -81,7 +81,7 @@ class ShardedSender(Sender):
             self._planned, layouts, problem = None, ranks.gather(layout), None
             with ranks.guard():
                 try:
-                    plan = Plan(self._index, layouts, ranks.rank, self._receivers, self._size, self._room)
+                    plan = Plan(self._index, layouts, ranks.rank, self.receivers, self._size, self._room)
                     self._planned = layout, plan
                 except Uncovered as error:
                     problem = str(error) if error.rank is None else ranks.summary({error.rank: str(error)})
