@@ -4,69 +4,22 @@ No kernel runs. FlashInfer's permutations are its own code, read from its wheel.
 SGLang's plain PyTorch equivalents: DeepGEMM's scale packing, FlashInfer's scale interleave, and per-tensor FP8.
 """
 
-import ast
 import importlib
-import importlib.machinery
 import sys
-import types
-import zipfile
-from pathlib import Path
 
 import torch
 
+from tests.gpu_libraries import flashinfer_functions, provide
 from tests.sglang.harness import OLD
 
 QUANTIZATION = "sglang.srt.layers.quantization"
 PATCHED = (QUANTIZATION, "sglang.srt.layers.deep_gemm_wrapper", "sglang.srt.models.deepseek_common.deepseek_weight")
-FLASHINFER = {
-    "utils.py": (
-        "srcToDstBlk16RowMap",
-        "srcToDstBlk32RowMap",
-        "get_shuffle_block_size",
-        "get_shuffle_matrix_a_row_indices",
-        "get_shuffle_matrix_sf_a_row_indices",
-    ),
-    "fused_moe/core.py": (
-        "_maybe_get_cached_w3_w1_permute_indices",
-        "get_w2_permute_indices_with_cache",
-        "get_reorder_rows_for_gated_act_gemm_row_indices",
-        "reorder_rows_for_gated_act_gemm",
-    ),
-    "quantization/fp4_quantization.py": ("shuffle_matrix_a", "shuffle_matrix_sf_a"),
-}
-
-
-def provide(package, submodules, names):
-    """One module that answers for a package and its submodules."""
-    module = types.ModuleType(package)
-    vars(module).update(names, __spec__=importlib.machinery.ModuleSpec(package, None), __name__=package)
-    sys.modules[package] = module
-    for path in submodules:
-        sys.modules[f"{package}.{path}"] = module
-        setattr(module, path.rpartition(".")[2], module)
 
 
 def interleave(scales):
     from sglang.srt.layers.quantization.utils import swizzle_blockscale
 
     return swizzle_blockscale(scales.view(torch.float8_e4m3fn)).view(torch.uint8).flatten()
-
-
-def flashinfer_functions():
-    """Importing the package needs CUDA, so its definitions are run one by one."""
-    (wheel,) = Path(sys.prefix, "share/flashinfer").glob("*.whl")
-    names = {"torch": torch, "block_scale_interleave": interleave, "nvfp4_block_scale_interleave": interleave}
-    with zipfile.ZipFile(wheel) as archive:
-        for file, wanted in FLASHINFER.items():
-            body = ast.parse("from __future__ import annotations").body
-            for node in ast.parse(archive.read(f"flashinfer/{file}")).body:
-                if isinstance(node, ast.FunctionDef) and node.name in wanted:
-                    node.decorator_list = []
-                    body.append(node)
-                elif isinstance(node, ast.Assign) and getattr(node.targets[0], "id", None) in wanted:
-                    body.append(node)
-            exec(compile(ast.Module(body, []), file, "exec"), names)
-    return names
 
 
 def deep_gemm_functions():
@@ -93,7 +46,7 @@ def claim(capability):
         importlib.import_module(f"{QUANTIZATION}.{name}")
     trtllm = importlib.import_module("sglang.srt.layers.moe.moe_runner.flashinfer_trtllm")
     importlib.import_module("sglang.srt.models.deepseek_v2")
-    flashinfer = flashinfer_functions()
+    flashinfer = flashinfer_functions(interleave)
     provide("flashinfer", ("utils", "fused_moe", "fused_moe.core", "fp4_quantization"), flashinfer)
     provide("deep_gemm", ("utils", "utils.layout"), deep_gemm_functions())
     for name in ("mxfp4", "modelopt_quant"):  # These import it at their top, or carry on without.
