@@ -35,8 +35,8 @@ class Handler(BaseHTTPRequestHandler):
 
 
 @contextlib.contextmanager
-def serving(engine):
-    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+def serving(engine, port=0):
+    with ThreadingHTTPServer(("127.0.0.1", port), Handler) as server:
         server.engine, server.damage, server.loses_reply = engine, lambda body: body, lambda body: False
         server.url = f"http://127.0.0.1:{server.server_port}"
         threading.Thread(target=server.serve_forever, args=(0.01,)).start()
@@ -44,6 +44,13 @@ def serving(engine):
             yield server
         finally:
             server.shutdown()
+
+
+def serve(pipe, port):
+    """In a child process, until that is killed."""
+    with serving(refit.engine(), port) as server:
+        pipe.send(server.url)
+        threading.Event().wait()
 
 
 if __name__ == "__main__":

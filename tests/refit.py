@@ -1,6 +1,7 @@
 """A small embedded engine with two versions of its weights, and the bytes that a cold load of each gives."""
 
 import functools
+import itertools
 import tempfile
 
 import qrefit
@@ -37,3 +38,15 @@ def cold(seed):
 
 def serves(live, seed):
     return differing(live_bytes(live), cold(seed)) == []
+
+
+def fail_at(monkeypatch, owner, name, call, error):
+    original, calls = getattr(owner, name), itertools.count()
+
+    def faulty(*args, **kwargs):
+        result = original(*args, **kwargs)
+        if next(calls) == call:
+            raise error("injected")
+        return result
+
+    monkeypatch.setattr(owner, name, faulty)

@@ -17,12 +17,12 @@ triton = pytest.importorskip("triton")
 INTERPRETED = (
     "mixed_shapes or one_slot or (fault_flag and nan) or (copies and dtype0) or every_code or ragged "
     "or (every_bfloat16 and (fp8-amax or mxfp4-even)) or (activations and not round_up and not mxfp4) "
-    "or (not_finite and nan) or master"
+    "or (not_finite and nan) or master or test_compare"
 )
 
 
 def test_the_interpreter_gives_the_definitions_bytes():
-    files = [str(Path(__file__).with_name(name)) for name in ("test_buckets.py", "test_tensors.py")]
+    files = [str(Path(__file__).with_name(name)) for name in ("test_buckets.py", "test_tensors.py", "test_compare.py")]
     result = subprocess.run(
         [sys.executable, "-m", "pytest", "-qx", "-p", "no:cacheprovider", "-W", "ignore", "-k", INTERPRETED, *files],
         env={**os.environ, "TRITON_INTERPRET": "1"},

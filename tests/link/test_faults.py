@@ -11,7 +11,7 @@ from qrefit._receiver import layer, receiver, rollback
 from qrefit.engines._embedded.packed import Packed
 from tests import refit
 from tests.live import addresses
-from tests.refit import EXPERT, TOKENS, serves
+from tests.refit import EXPERT, TOKENS, fail_at, serves
 
 NORM = "model.norm.weight"
 
@@ -83,18 +83,6 @@ STEPS = {
     "begin": (receiver.Receiver, "begin"),
     "vote": (receiver.Receiver, "vote"),
 }
-
-
-def fail_at(monkeypatch, owner, name, call, error):
-    original, calls = getattr(owner, name), itertools.count()
-
-    def faulty(*args, **kwargs):
-        result = original(*args, **kwargs)
-        if next(calls) == call:
-            raise error("injected")
-        return result
-
-    monkeypatch.setattr(owner, name, faulty)
 
 
 @pytest.mark.parametrize("error", [RuntimeError, KeyboardInterrupt])

@@ -10,6 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import requests
+import torch
 
 import qrefit
 from qrefit._transport import wire
@@ -65,7 +66,7 @@ def connect(server, **options):
     return qrefit.connect(server.url, RECIPE, api_key=KEY, **options)
 
 
-@pytest.mark.parametrize(("transport", "used"), [("auto", "shm"), ("bytes", "bytes")])
+@pytest.mark.parametrize(("transport", "used"), [("auto", "shm"), ("bytes", "bytes"), ("broadcast", "broadcast")])
 def test_there_and_back_equals_cold_loads(server, cold, weights, transport, used):
     with connect(server, transport=transport, bucket_bytes=300_000) as link:
         before = link._census()
@@ -224,6 +225,21 @@ def test_after_a_sleep_one_sync_equals_a_cold_load(server, cold, weights):
         link.sync(weights[0])
         server.post("/resume_memory_occupation", tags=["kv_cache", "cuda_graph"]).raise_for_status()
         assert link._census() == before and server.logprobs() == cold[0]
+
+
+def test_deltas_roll_back_and_wake_the_engine_without_a_trainer(server, cold, weights):
+    name = "model.layers.1.mlp.experts.1.up_proj.weight"
+    nudged = weights[1] | {name: torch.cat([-weights[1][name][:1], weights[1][name][1:]])}
+    with connect(server, delta=True, transport="bytes") as link:
+        full, before = link.sync_async(nudged).result(), link._census()
+        assert link.sync(weights[1]).bytes_sent < full.bytes_sent / 100
+        assert link._census() != before and server.logprobs() == cold[1]
+        with server.fault("rank-0"), pytest.raises(qrefit.SyncError, match="still serves version 2"):
+            link.sync(nudged)
+        assert link.verify(weights[1]) == []
+    server.post("/release_memory_occupation").raise_for_status()
+    server.post("/resume_memory_occupation").raise_for_status()
+    assert server.logprobs() == cold[1] and server.version() == "2"
 
 
 def test_stock_updates_are_refused_and_the_server_lives(server, cold, folders):

@@ -37,6 +37,14 @@ def test_a_fault_on_one_rank_rolls_both_back(checkpoints, tmp_path, ep_size):
             assert link.verify(second) == [] and server.logprobs() != logprobs
             link.sync(first)
             assert link._census() == census and server.logprobs() == logprobs
+        for options in ({"delta": True}, {"transport": "broadcast"}):
+            with qrefit.connect(server.url, api_key=servers.KEY, **options) as link:
+                link.sync(second)
+                with server.fault("rank-1"), pytest.raises(qrefit.SyncError, match="On rank 1"):
+                    link.sync(first)
+                assert link.verify(second) == []
+                link.sync(first)
+                assert link._census() == census
     # An independent reference: the same weights in transformers.
     reference = qrefit.EmbeddedEngine(folders[0], qrefit.Recipe(moe=RECIPE.moe, activations=False), device="cpu")
     expected = reference.logprobs([servers.PROMPT])[0].tolist()
