@@ -25,10 +25,24 @@ def check(device, source, rows):
     assert torch.equal(rounded.cpu(), FORMATS["nvfp4"].quantize(stack.bfloat16(), "amax").dequantize(torch.bfloat16))
 
 
+def check_training(device):
+    """A weight that remembers its last global scales against one that has none."""
+    from qrefit._qat.rounding import round_stack
+
+    stack = torch.randn(3, 16, 64, generator=torch.Generator().manual_seed(0)).to(device).requires_grad_()
+    _, last = round_stack(stack, "nvfp4", None, torch.bfloat16)
+    stack.data[1] *= 1.3
+    found, expected = (round_stack(stack, "nvfp4", amax, torch.bfloat16) for amax in (last, None))
+    assert all(map(torch.equal, found, expected))
+    found[0].backward(expected[0].detach())
+    assert torch.equal(stack.grad, expected[0].float())
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("source", [torch.bfloat16, torch.float32])
 def test_on_a_gpu(source):
     check("cuda", source, 1100)
+    check_training("cuda")
 
 
 def test_in_the_interpreter():
@@ -37,8 +51,10 @@ def test_in_the_interpreter():
 
 
 if __name__ == "__main__":
-    from qrefit._qat import guess
+    from qrefit._qat import guess, rounding
 
     guess.LANES = 2
+    rounding._has_triton = lambda *_: True
+    check_training("cpu")
     for dtype in (torch.bfloat16, torch.float32):
         check("cpu", dtype, 40)

@@ -83,6 +83,11 @@ def on_each_rank(folder, scratch, rank):
         qrefit.calibrate(each, RECIPE, batches)
     assert resumed._qrefit_scales.state() == plain._qrefit_scales.state()
 
+    for wrap, group in ((torch.nn.parallel.DistributedDataParallel, None), (lambda model: model, dist.group.WORLD)):
+        replica = tiny_model("qwen3_moe", 1)
+        qrefit.calibrate(wrap(replica), RECIPE, [tokens(rank, 1)], group=group)
+        assert replica._qrefit_scales.state() == plain._qrefit_scales.state()
+
     with pytest.raises(qrefit.QrefitError, match="fully_shard to decoder layers"):
         sharded(1, first=False, projections=True)(tokens())
 

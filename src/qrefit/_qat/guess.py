@@ -1,3 +1,4 @@
+# mypy: allow-untyped-defs, allow-incomplete-defs
 """NVFP4 for stacked experts in one pass on a GPU, where measuring first and rounding then would take two.
 
 A matrix's global scale depends on its largest magnitude, which a training step seldom changes, and a micro-batch never.

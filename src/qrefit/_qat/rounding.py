@@ -64,15 +64,17 @@ def round_weight(
     return _StraightThrough.apply(master, _weight, (format, rule, shards, amax, dtype))
 
 
+def _has_triton(tensor: torch.Tensor, dtype: torch.dtype) -> bool:
+    return tensor.is_cuda and launcher("cuda", dtype) is not None
+
+
 def round_stack(
     master: torch.Tensor, format: str, last_amax: torch.Tensor | None, dtype: torch.dtype
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """`round_weight` and `weight_amax` in NVFP4, for matrices that share their global scales with no others."""
-    known = last_amax is not None and last_amax.device == master.device
-    if known and master.is_cuda and master.ndim == 3 and launcher("cuda", dtype):
+    if last_amax is not None and last_amax.device == master.device and master.ndim == 3 and _has_triton(master, dtype):
         from qrefit._qat import guess
 
-        assert last_amax is not None
         if guess.suits(master):
             rounded, amax = guess.round_from_guess(master.detach(), last_amax, dtype)
             return _StraightThrough.apply(master, lambda _: rounded.detach(), ()), amax
