@@ -1,5 +1,6 @@
 """Measures engines against one trainer, on one set of prompts."""
 
+import gc
 import os
 import warnings
 from collections.abc import Sequence
@@ -83,6 +84,7 @@ class Study:
 
     @cached_property
     def trainer(self) -> Any:
+        gc.collect()
         return load_trainer(self.checkpoint, self.manifest, self.device)
 
     def usual_recipes(self) -> list[Recipe]:
@@ -98,6 +100,7 @@ class Study:
         return any(entry.format for entry in self.manifest.with_recipe(recipe).entries)
 
     def sample_embedded(self, recipe: Recipe) -> Rollout:
+        gc.collect()  # The previous engine's weights are held by reference cycles.
         engine = EmbeddedEngine(self.checkpoint.folder, recipe, device=self.device)
         if self.calibrate(recipe):
             with qrefit.connect(engine, on_failure="block") as link:
