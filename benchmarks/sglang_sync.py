@@ -1,6 +1,6 @@
 """A whole sync into real SGLang with CUDA graphs, beside stock SGLang fed by verl's FP8 kernel.
 
-    python benchmarks/sglang_sync.py stock,mxfp4,fp8 nvfp4,mxfp8 --out results.json
+    python benchmarks/sglang_sync.py stock,mxfp4,fp8 nvfp4,mxfp8 staged --out results.json
 
 Each argument is a wave: its engines start together, and then take turns on the GPU. Trainer and engine share it.
 Stock gets its best case: no gather, no HTTP, one cache flush a sync. It needs SGLang 1.0.1 and verl 0.9.1.
@@ -13,6 +13,7 @@ import json
 import multiprocessing
 import pstats
 import statistics
+import sys
 import tempfile
 import time
 from pathlib import Path
@@ -20,8 +21,9 @@ from pathlib import Path
 import torch
 
 import qrefit
+from qrefit._bench.delta import measure_delta, one_step_apart
 from qrefit._bench.model import Shape, usual_recipe
-from qrefit._bench.sync import measure_sync
+from qrefit._bench.sync import REST_SECONDS, measure_sync
 from qrefit.engines.sglang import launch_args
 from qrefit.engines.sglang._selftest.model import small_engine
 
@@ -49,6 +51,7 @@ def stock_sync(engine, weights, flattened):
         return engine.update_weights_from_tensor(payload, load_format="flattened_bucket", flush_cache=False)
 
     torch.cuda.synchronize()
+    time.sleep(REST_SECONDS)
     started, replies, pairs, size = time.perf_counter(), [engine.begin_weight_update()], [], 0
     for name, weight in weights.items():
         tensors = scaled_fp8_blockwise(weight, [128, 128]) if name.endswith("_proj.weight") else [weight]
@@ -106,6 +109,26 @@ def measure_ours(engine, shape, options):
             yield "stacked, host rollback", dataclasses.asdict(measure_sync(link, weights, 1))
 
 
+def measure_staged(engine, shape, options):
+    """In FP8, with the image on the GPU."""
+    versions = one_step_apart(shape, torch.device("cuda"))
+    yield "computing a delta", dataclasses.asdict(measure_delta(shape, "fp8", versions))
+    torch.cuda.empty_cache()
+    with qrefit.connect(engine, staged=True, image_on="gpu") as link:
+        link.sync(versions[0])
+        yield "full", middle([link.sync(versions[step % 2]) for step in range(1, 8)])
+    with qrefit.connect(engine, delta=True, image_on="gpu") as link:
+        link.sync(versions[0])
+        yield "delta", middle([link.sync(versions[step % 2]) for step in range(1, 4)])
+        yield "check", {"differing": link.verify(versions[1])}
+
+
+def middle(reports):
+    """The sync with the median pause. Every layer differs between the two versions, so each sync rebuilds all."""
+    reports.sort(key=lambda report: report.pause_seconds)
+    return dataclasses.asdict(reports[len(reports) // 2]) | {"pauses": [each.pause_seconds for each in reports]}
+
+
 def work(name, options, ready, turn, results):
     import sglang
 
@@ -113,16 +136,18 @@ def work(name, options, ready, turn, results):
     flags["mem_fraction_static"] = 0.95  # Only an upper bound: max_total_tokens sizes the cache.
     with tempfile.TemporaryDirectory() as folder:
         stock = name == "stock"
+        measure = {"stock": measure_stock, "staged": measure_staged}.get(name, measure_ours)
+        recipe = usual_recipe(name if measure is measure_ours else "fp8")
         config = shape.config() | ({"quantization_config": STOCK_FP8} if stock else {})
         Path(folder, "config.json").write_text(json.dumps(config))
         started = time.perf_counter()
-        arguments = {"model_path": folder, **flags} if stock else launch_args(folder, usual_recipe(name), **flags)
+        arguments = {"model_path": folder, **flags} if stock else launch_args(folder, recipe, **flags)
         engine = sglang.Engine(**arguments)
         try:
             results.put((name, "start on dummy weights", {"seconds": time.perf_counter() - started}))
             ready.set()
             turn.wait()
-            for case, figures in (measure_stock if stock else measure_ours)(engine, shape, options):
+            for case, figures in measure(engine, shape, options):
                 results.put((name, case, figures))
         finally:
             engine.shutdown()
@@ -130,7 +155,7 @@ def work(name, options, ready, turn, results):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("waves", nargs="+", help="formats, or stock, joined by commas")
+    parser.add_argument("waves", nargs="+", help="formats, stock or staged, joined by commas")
     parser.add_argument("--layers", type=int, default=24)
     parser.add_argument("--out", type=Path, default=Path("sglang_sync.json"))
     parser.add_argument("--profile", action="store_true", help="print where the trainer's side spends its time")
@@ -151,6 +176,7 @@ def main():
                 rows.append(results.get())
                 print(*rows[-1][:2], json.loads(json.dumps(rows[-1][2]), parse_float=lambda x: round(float(x), 4)))
             options.out.write_text(json.dumps(rows, indent=1))
+            sys.stdout.flush()
             if process.exitcode:
                 print(f"{name} failed with status {process.exitcode}")
 

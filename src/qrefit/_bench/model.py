@@ -1,5 +1,6 @@
 """A random Qwen3-MoE of any size, and an embedded engine for it that needs no checkpoint."""
 
+import gc
 from dataclasses import dataclass
 from typing import Any
 
@@ -65,6 +66,7 @@ class Shape:
 
     def engine(self, recipe: Recipe, device: torch.device) -> LocalEngine:
         manifest = Manifest.resolve(self.config(), recipe)
+        gc.collect()  # An earlier engine has cycles, and may be holding most of the device.
         loader = Loader(manifest, device)
         blank = Blank(loader.model)
         for module in loader.model.modules():

@@ -1,6 +1,7 @@
 """How long whole syncs take, and how that grows with the model."""
 
 import statistics
+import time
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
@@ -9,6 +10,9 @@ import torch
 
 from qrefit._bench.model import Shape, usual_recipe
 from qrefit._link import Link, connect
+
+# A training step lies between two syncs. Without a rest, the driver is still clearing the last one's rollback copy.
+REST_SECONDS = 0.1
 
 
 @dataclass(frozen=True)
@@ -27,7 +31,11 @@ class SyncResult:
 def measure_sync(link: Link, weights: Any, repeats: int = 9) -> SyncResult:
     first = link.sync(weights)
     link.sync(weights)  # An engine that started blocked keeps its first rollback copy only now.
-    reports = sorted((link.sync(weights) for _ in range(repeats)), key=lambda report: report.seconds)
+    reports = []
+    for _ in range(repeats):
+        time.sleep(REST_SECONDS)
+        reports.append(link.sync(weights))
+    reports.sort(key=lambda report: report.seconds)
     seconds = [report.seconds for report in reports]
     median = reports[seconds.index(statistics.median_low(seconds))]
     spread = seconds[0], seconds[-1]
@@ -45,15 +53,9 @@ def base_shape(device: torch.device) -> Shape:
     return Shape(layers=2) if device.type == "cuda" else Shape(layers=1, width=256, hidden=1024)
 
 
-def measure_growth(device: torch.device, format: str = "fp8") -> Iterator[tuple[str, Shape, SyncResult]]:
+def measure_growth(device: torch.device, format: str = "fp8") -> Iterator[tuple[Shape, SyncResult]]:
     """The same bytes in 16 times as many experts, and ten times the layers. Experts are separate tensors."""
     many = base_shape(device)
     few = replace(many, experts=many.experts // 16, width=many.width * 16)
-    for name, shape in (
-        ("few experts", few),
-        ("many experts", many),
-        ("many layers", replace(many, layers=many.layers * 10)),
-    ):
-        yield name, shape, measure_embedded(shape, format, device)
-        if device.type == "cuda":
-            torch.cuda.empty_cache()
+    for shape in (few, many, replace(many, layers=many.layers * 10)):
+        yield shape, measure_embedded(shape, format, device)

@@ -42,6 +42,7 @@ def work(engine: Any, folders: list[str], syncs: int, device: str) -> dict[str, 
             result["seconds"].append(link.sync(weights).seconds)
             result["states"].append(observe(engine, link))
         if syncs:
+            link.sync(versions[-1])  # Decoding leaves the cache's bookkeeping at another size than a flush does.
             result["usage"] = [usage(link, device)]
             # Counted down, so that the last is of the last version.
             result["seconds"] += [link.sync(versions[-1 - left % 2]).seconds for left in reversed(range(syncs))]

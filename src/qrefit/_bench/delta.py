@@ -1,0 +1,65 @@
+"""What computing a delta costs, beside quantizing the same weights."""
+
+import itertools
+import time
+from dataclasses import dataclass, replace
+
+import torch
+
+from qrefit._bench.kernels import seconds_per_call
+from qrefit._bench.model import Shape, usual_recipe
+from qrefit._link.channel import GPU_BUCKET_BYTES, HOST_BUCKET_BYTES
+from qrefit._manifest import Manifest
+from qrefit._sender import Sender
+from qrefit._sender.image import SenderImage
+from qrefit._transport import delta
+
+Weights = dict[str, torch.Tensor]
+
+
+@dataclass(frozen=True)
+class DeltaResult:
+    quantize_seconds: float
+    delta_seconds: float  # Beyond quantizing: compare, update the image, take its digest, and lay out the streams.
+    coding_seconds: float  # Zstandard, on the host.
+    changed_share: float
+    image_bytes: int
+    coded_bytes: int
+
+
+def one_step_apart(shape: Shape, device: torch.device, rate: float = 1e-6, distinct: int = 2) -> list[Weights]:
+    """Weights before and after a simulated Adam step. To save memory, only `distinct` layers have their own tensors."""
+    before = replace(shape, layers=min(distinct, shape.layers)).weights(device, stacked=True)
+    after = {}
+    for name, weight in before.items():
+        after[name] = torch.empty_like(weight)
+        for source, target in zip(weight.view(-1).split(1 << 24), after[name].view(-1).split(1 << 24), strict=True):
+            # A float32 master lies anywhere in the interval that rounds to its BF16 value.
+            master = source.float().view(torch.int32) + torch.randint_like(source, -32767, 32767, dtype=torch.int32)
+            master = master.view(torch.float32).nan_to_num(0)
+            target.copy_(master + rate * torch.randn_like(master).sign())
+    for weights in (before, after):
+        for name in [name for name in weights if ".layers.0." in name]:
+            for layer in range(distinct, shape.layers):
+                weights[name.replace(".0.", f".{layer}.")] = weights[name.replace(".0.", f".{layer % distinct}.")]
+    return [before, after]
+
+
+def measure_delta(shape: Shape, format: str, versions: list[Weights]) -> DeltaResult:
+    device = next(iter(versions[0].values())).device
+    manifest, turns = Manifest.resolve(shape.config(), usual_recipe(format)), itertools.cycle(versions)
+    sender, image = Sender(manifest), SenderImage(manifest, device, HOST_BUCKET_BYTES)
+    size = sender.buffer_size(GPU_BUCKET_BYTES if device.type == "cuda" else HOST_BUCKET_BYTES)
+    buffers = itertools.repeat(image.bytes.new_empty(size))
+
+    def update() -> list[delta.Changes]:
+        image.update(sender.buckets(next(turns), buffers, size))
+        return [changes for *_, changes in image.chunks() if changes is not None]
+
+    quantize = seconds_per_call(lambda: list(sender.buckets(versions[0], buffers, size)), device, 1)
+    update()
+    both = seconds_per_call(lambda: [delta.streams(changes) for changes in update()], device, 1)
+    changes, started = update(), time.perf_counter()
+    coded = sum(len(delta.encode(each)) for each in changes)
+    share = sum(len(each.steps) for each in changes) / len(image.bytes)
+    return DeltaResult(quantize, both - quantize, time.perf_counter() - started, share, len(image.bytes), coded)
