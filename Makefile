@@ -10,7 +10,7 @@ CPU_TORCH := torch==2.13.0
 demo: $(VENV)/.installed
 	"$(BIN)/qrefit" demo $(ARGS)
 
-test: lint test-unit test-wheel test-sglang
+test: lint test-unit test-wheel test-sglang test-vllm
 
 lint: $(VENV)/.installed-test
 	"$(BIN)/ruff" check .
@@ -42,3 +42,4 @@ $(VENV)/.installed-test: $(VENV)/.installed
 	touch $@
 
 include tests/sglang/Makefile.inc
+include tests/vllm/Makefile.inc

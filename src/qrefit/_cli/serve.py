@@ -1,12 +1,15 @@
 """`qrefit serve`."""
 
+from typing import Annotated
+
 import typer
 
 from qrefit._cli.options import Frozen, Ignore, Linear, Model, Moe, RecipeFile, ScaleRule, build_recipe
 from qrefit._errors import RecipeError
 
-# What qrefit does not know goes on to SGLang's parser.
+# What qrefit does not know goes on to the engine's parser.
 PASS_ON = {"allow_extra_args": True, "ignore_unknown_options": True}
+_ENGINES = {"sglang": "SGLang", "vllm": "vLLM"}
 
 
 def serve(
@@ -18,13 +21,21 @@ def serve(
     ignore: Ignore = None,
     frozen: Frozen = None,
     scale_rule: ScaleRule = None,
+    engine: Annotated[str, typer.Option(metavar="NAME", help="sglang, or vllm, which is experimental.")] = "sglang",
 ) -> None:
-    """Start an SGLang server that a trainer can refit. Other flags, such as --port and --tp-size, go to SGLang."""
+    """Start a server that a trainer can refit. Other flags, such as --port and --tp-size, go to the engine."""
+    if (engine := engine.strip().lower()) not in _ENGINES:
+        raise RecipeError(f"--engine is {engine!r}. Choose one of {', '.join(_ENGINES)}.")
     if model.startswith("-"):
-        raise RecipeError(f"The model goes before SGLang's flags: qrefit serve MODEL {model} ...")
+        raise RecipeError(f"The model goes before {_ENGINES[engine]}'s flags: qrefit serve MODEL {model} ...")
+    options = (recipe, linear, moe, ignore, frozen, scale_rule)
+    if engine == "vllm":
+        from qrefit.engines import _vllm
+
+        _vllm.serve(model, build_recipe(*options), context.args)
+        return
     from qrefit.engines.sglang import _serve, launch_args
     from qrefit.engines.sglang._flags import parse_flags
 
-    options = (recipe, linear, moe, ignore, frozen, scale_rule)
     chosen = build_recipe(*options) if any(options) else None  # With none, the checkpoint's configuration decides.
     _serve.serve(launch_args(model, chosen, **parse_flags(context.args)))

@@ -1,0 +1,43 @@
+"""Makes vLLM on a CPU believe that it has a Blackwell GPU, so that its real post-processing builds those layouts.
+
+No kernel runs. FlashInfer's permutations are its own code. Its one compiled step, the scale interleave, is replaced
+by vLLM's plain PyTorch swizzle.
+"""
+
+import os
+import sys
+
+import torch
+from vllm.model_executor.layers.quantization.utils.mxfp8_utils import swizzle_mxfp8_scale
+from vllm.platforms import current_platform
+from vllm.platforms.interface import DeviceCapability, PlatformEnum
+from vllm.utils import flashinfer
+
+from tests.gpu_libraries import flashinfer_functions, provide
+
+SUBMODULES = ("utils", "fused_moe", "fused_moe.core", "fp4_quantization", "quantization.fp4_quantization")
+PROBES = ("", "_cutedsl", "_moe", "_trtllm_fused_moe", "_cutlass_fused_moe")
+
+
+def interleave(scales):
+    matrices = scales.view(torch.uint8).reshape(-1, *scales.shape[-2:])
+    return torch.cat([swizzle_mxfp8_scale(each, len(each), 32 * each.shape[1]) for each in matrices])
+
+
+def claim_blackwell():
+    """Call once the worker has its device, and before the model is built. There is no way back."""
+    platform = type(current_platform)
+    platform._enum = PlatformEnum.CUDA
+    platform.get_device_capability = classmethod(lambda *_, **__: DeviceCapability(10, 0))
+    platform.supports_fp8 = platform.supports_mx = classmethod(lambda _: True)
+    provide("flashinfer", SUBMODULES, flashinfer_functions(interleave))
+    probes = {f"has_flashinfer{part}" for part in PROBES}
+    for name, module in list(sys.modules.items()):
+        if name.startswith("vllm.model_executor") or module is flashinfer:
+            vars(module).update(dict.fromkeys(probes & vars(module).keys(), lambda: True))
+    torch.ops._C.mxfp4_experts_quant_supported = torch.ops._C.cutlass_scaled_mm_supports_fp4 = lambda capability: True
+    torch.accelerator.current_device_index = lambda: "cpu"
+    torch.Tensor.cuda = lambda self, *_, **__: self
+    torch.cuda.memory.get_allocator_backend = lambda: None
+    torch.accelerator.max_memory_allocated = lambda: 0
+    os.environ["VLLM_USE_FLASHINFER_SAMPLER"] = "0"

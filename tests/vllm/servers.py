@@ -1,0 +1,78 @@
+"""Real `qrefit serve --engine vllm` servers on loopback."""
+
+import contextlib
+import os
+import signal
+import socket
+import time
+
+import requests
+
+import qrefit
+from tests.vllm import forks
+
+KEY = "the-key"
+PROMPT = list(range(3, 23))  # Longer than a block, so that the prefix cache has something to keep.
+FLAGS = ["--api-key", KEY, "--enable-scale-out", "--kernel-config", '{"enable_jit_warmup": false}']
+
+
+class Server:
+    def __init__(self, model, options, folder):
+        with socket.socket() as probe:
+            probe.bind(("127.0.0.1", 0))
+            port = probe.getsockname()[1]
+        self.url, self.folder = f"http://127.0.0.1:{port}", folder
+        arguments = "in_process.serve", model, [*options, *FLAGS, f"--port={port}"], folder
+        self.process = forks.CONTEXT.Process(target=forks.call, args=arguments)
+        self.process.start()
+
+    def wait(self):
+        deadline = time.monotonic() + 600
+        while self.process.is_alive() and time.monotonic() < deadline:
+            with contextlib.suppress(requests.ConnectionError):
+                requests.get(f"{self.url}/health", timeout=600).raise_for_status()
+                return self
+            time.sleep(0.1)
+        raise AssertionError(f"The server did not start:\n{(self.folder / 'log').read_text()[-12000:]}")
+
+    def stop(self):
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(self.process.pid, signal.SIGKILL)
+        self.process.kill()
+        self.process.join()
+
+    def choice(self, tokens=2, prompt=PROMPT):
+        sampling = {"temperature": 0, "max_tokens": tokens, "logprobs": 0, "detokenize": False, "ignore_eos": True}
+        body = {"token_ids": prompt, "sampling_params": sampling, "return_weight_versions": True}
+        headers = {"Authorization": f"Bearer {KEY}"}
+        reply = requests.post(f"{self.url}/inference/v1/generate", json=body, headers=headers, timeout=300)
+        if reply.status_code == 503:
+            raise qrefit.EngineBlocked(reply.text)
+        assert reply.ok, reply.text + (self.folder / "log").read_text()[-9000:]
+        return reply.json()["choices"][0]
+
+    def wait_for_a_request(self):
+        deadline = time.monotonic() + 120
+        while time.monotonic() < deadline:
+            lines = requests.get(f"{self.url}/metrics", timeout=60).text.splitlines()
+            if any(line.startswith("vllm:num_requests_running") and line.endswith(" 1.0") for line in lines):
+                return
+            time.sleep(0.02)
+        raise AssertionError("No request began to run.")
+
+    @contextlib.contextmanager
+    def fault(self):
+        (self.folder / "fault").touch()
+        try:
+            yield
+        finally:
+            (self.folder / "fault").unlink()
+
+
+@contextlib.contextmanager
+def running(model, options, folder):
+    server = Server(model, options, folder)
+    try:
+        yield server.wait()
+    finally:
+        server.stop()
