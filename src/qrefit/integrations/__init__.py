@@ -1,0 +1,1 @@
+"""Training frameworks that find qrefit through their own plugin mechanisms."""

@@ -1,0 +1,9 @@
+"""verl's entry point: it imports this module, and calls nothing.
+
+verl hides an error here. A job is safe all the same, since what asks for qrefit is a value of `rollout.quantization`
+that verl alone refuses.
+"""
+
+from qrefit.integrations.verl._internals import install
+
+install()

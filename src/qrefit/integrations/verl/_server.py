@@ -1,0 +1,90 @@
+"""verl's SGLang server, launched with `launch_args`. It is a Ray actor."""
+
+import asyncio
+import copy
+import functools
+import secrets
+import warnings
+from collections.abc import Awaitable, Callable
+from typing import Any
+
+from qrefit._recipe import Recipe
+from qrefit.engines.sglang import launch_args
+from qrefit.engines.sglang._settings import Settings
+from qrefit.integrations.verl import _internals
+from qrefit.integrations.verl._config import recipe_of, refuse_unsupported
+
+_ALL_TAGS = ("kv_cache", "weights", "cuda_graph")
+
+
+class Memory:
+    """Makes a repeated release or resume do nothing. SGLang 0.5.12's scheduler ends on a repeated resume."""
+
+    def __init__(self, tokenizer: Any) -> None:
+        self._released: set[str] = set()
+        self._lock = asyncio.Lock()
+        tokenizer.release_memory_occupation = self._once(tokenizer.release_memory_occupation, releases=True)
+        tokenizer.resume_memory_occupation = self._once(tokenizer.resume_memory_occupation, releases=False)
+
+    def _once(self, step: Callable[..., Awaitable[None]], releases: bool) -> Callable[..., Awaitable[None]]:
+        async def apply(message: Any, request: Any = None) -> None:
+            async with self._lock:
+                due = copy.copy(message)
+                due.tags = [tag for tag in message.tags or _ALL_TAGS if (tag in self._released) != releases]
+                if due.tags:
+                    await step(due, request)
+                    self._released ^= set(due.tags)
+
+        return apply
+
+
+class Server(_internals.stock_server()):  # type: ignore[misc]
+    _key: str | None = None
+
+    async def launch_server(self, master_address: str | None = None, master_port: int | None = None) -> None:
+        refuse_unsupported(self.config, lora_as_adapter=_internals.lora_as_adapter(self.model_config))
+        with _internals.launching(self, functools.partial(self._revise, recipe_of(self.config))):
+            await super().launch_server(master_address, master_port)
+        if self.node_rank == 0:
+            Memory(self.tokenizer_manager)
+            self._warn_of_other_activations()
+
+    def _revise(self, recipe: Recipe, arguments: dict[str, Any]) -> dict[str, Any]:
+        self._key = _internals.given_key(arguments)
+        if self._key is None and _internals.is_new_sglang():
+            # verl listens on the node's address, where 1.0.1 takes no update without a key.
+            self._key = arguments["admin_api_key"] = secrets.token_urlsafe()
+        return launch_args(arguments["model_path"], recipe, **arguments)
+
+    def _warn_of_other_activations(self) -> None:
+        """A link checks this for a model, but it gets only a stream here."""
+        settings = Settings.from_server_args(self.tokenizer_manager.server_args)
+        if not settings or not (self.config.qat or {}).get("enable"):
+            return
+        if (served := settings.recipe.activations) != recipe_of(self.config).activations:
+            warnings.warn(
+                "QAT scales the activations of mxfp8 layers otherwise than this server's kernel. "
+                f"Add `activations: {str(served).lower()}` to rollout.quantization.",
+                stacklevel=1,
+            )
+        if settings.weight_only and served:
+            warnings.warn(
+                f"QAT rounds the activations of {' and '.join(settings.weight_only)} layers, and this server's kernel "
+                "leaves them alone. Add `activations: false` to rollout.quantization.",
+                stacklevel=1,
+            )
+
+    def get_link_arguments(self) -> tuple[str, str | None]:
+        """The URL and the key."""
+        host, port = self.get_server_address()
+        return f"http://{f'[{host}]' if ':' in host else host}:{port}", self._key
+
+    async def release_memory(self, tags: list[str]) -> None:
+        from sglang.srt.managers.io_struct import ReleaseMemoryOccupationReqInput
+
+        await self.tokenizer_manager.release_memory_occupation(ReleaseMemoryOccupationReqInput(tags=tags))
+
+    async def resume_memory(self, tags: list[str]) -> None:
+        from sglang.srt.managers.io_struct import ResumeMemoryOccupationReqInput
+
+        await self.tokenizer_manager.resume_memory_occupation(ResumeMemoryOccupationReqInput(tags=tags))
