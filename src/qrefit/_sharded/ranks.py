@@ -36,10 +36,6 @@ class Halted(QrefitError):
         self.kind = kind
 
 
-class GroupLost(SyncError):
-    """A collective failed, so the ranks can tell each other nothing more."""
-
-
 def _failure(error: BaseException) -> Failure:
     if isinstance(error, KeyboardInterrupt):
         return Failure(KeyboardInterrupt, "The call was interrupted.")
@@ -126,10 +122,11 @@ class Ranks:
 
     @contextmanager
     def _collective(self) -> Iterator[None]:
+        """If a collective fails, the ranks can tell each other nothing more."""
         try:
             yield
         except RuntimeError as error:
-            raise GroupLost(
+            raise SyncError(
                 f"The trainer's process group failed on {self.name([self.rank])}: {error}. "
                 "Check that every rank is alive and makes this call."
             ) from error
@@ -149,7 +146,8 @@ class Ranks:
 
     def post(self, topic: str, value: Any, writers: Sequence[int]) -> dict[int, Any]:
         """The values of `writers`. They go through the group's store, so another thread may use the group meanwhile."""
-        store, keys = self.group.get_group_store(), {rank: f"qrefit/{topic}/{rank}" for rank in writers}
+        store: Any = self.group.get_group_store()
+        keys = {rank: f"qrefit/{topic}/{rank}" for rank in writers}
         deadline = time.monotonic() + store.timeout.total_seconds()
         with self._collective():
             if self.rank in keys:

@@ -17,6 +17,11 @@ from qrefit._weights.scales import OWNER, is_state
 from qrefit._weights.tensors import _EXPECTED, _checked, _computed, _still_tied
 
 
+def _is_freed(tensor: torch.Tensor) -> bool:
+    """FSDP and offloaders shrink a tensor's storage to nothing, and a kernel would read it all the same."""
+    return tensor.layout == torch.strided and tensor.numel() > 0 and not tensor.untyped_storage().nbytes()
+
+
 class Reading:
     """Making one involves no other rank. It gives `handover` the activation scales, which must not renew them."""
 
@@ -77,7 +82,7 @@ class Reading:
         for name, local in self.found:
             if name in tied:
                 alike.setdefault(local.spans, []).append((name, local.tensor))
-            if local.tensor.layout == torch.strided and local.tensor.numel() and not local.tensor.data_ptr():
+            if _is_freed(local.tensor):
                 raise QrefitError(f"{name} has no memory: it was freed or offloaded. Keep it until sync returns.")
         for pairs in alike.values():
             list(_still_tied(pairs, self._ties or {}))

@@ -38,7 +38,7 @@ class Workspace:
         for round in rounds:
             own = [(tile.entry, tile.fragments[0]) for tile, _, seam in round.tiles if seam is None]
             jobs: dict[tuple[torch.device, torch.dtype], list[Job]] = {}
-            for place, fragment, *_ in (*own, *round.packs):
+            for place, fragment in own + [pack[:2] for pack in round.packs]:
                 if place in self._slots:
                     job = self._job(place, fragment.box, self._shards[fragment.shard].cut(fragment.box), 0)
                     jobs.setdefault((job.sources[0].device, self._entries[place].dtype), []).append(job)
