@@ -37,7 +37,7 @@ def fault_in_this_process(armed=lambda: True):
 class Subject:
     engine: Any  # What `connect` takes.
     weights: list[dict]  # A and B, under the checkpoint's names and in layer order.
-    cold: list[dict[str, str]]  # For each, `hashes` of another engine that was started on it.
+    cold: list[dict[str, str]]  # For each, the `hashes` of another engine that was started on it.
     request: Callable[[], Any]  # Raises EngineBlocked if the engine refuses.
     fault: Callable[[], Any] = fault_in_this_process
     api_key: str | None = None
@@ -144,6 +144,19 @@ def verify_names_what_differs_and_changes_nothing(subject):
         assert subject.census(link) == before
 
 
+def staged_and_delta_syncs_equal_cold_loads(subject):
+    for mode in ("staged", "delta"):
+        with subject.connect(**{mode: True}) as link:
+            for which in (1, 0):
+                link.sync(subject.weights[which])
+                assert subject.differing(link, which) == []
+            with subject.fault(), pytest.raises(qrefit.SyncError, match="injected"):
+                link.sync(subject.weights[1])
+            link.sync(subject.weights[0])
+            assert subject.differing(link, 0) == []
+            subject.request()
+
+
 CHECKS = {
     check.__name__: check
     for check in (
@@ -153,6 +166,7 @@ CHECKS = {
         a_missing_tensor_is_named_and_changes_nothing,
         a_repeated_message_is_applied_once,
         verify_names_what_differs_and_changes_nothing,
+        staged_and_delta_syncs_equal_cold_loads,
     )
 }
 
