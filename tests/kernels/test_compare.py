@@ -33,7 +33,7 @@ def test_changes_are_exact_and_in_order(device):
         new[where] += steps
         pairs.append((new.to(device), old.to(device)))
         expected.append(None if share > 0.5 else [where.tolist(), steps.tolist()])
-    taken = compare.take_changes(pairs, 0.5)
+    taken = compare.take_changes(pairs, lambda size: size / 2)
     assert [changes and [each.tolist() for each in changes] for changes in taken] == expected
     assert all(torch.equal(new, old) for new, old in pairs)
 

@@ -195,3 +195,59 @@ def test_requests_in_flight(engine, in_flight):
     thread.join()
     assert set(seen) == ({0, 1} if in_flight == "continue" else {0})
     assert "aborted" in str(outcome[0]) if in_flight == "abort" else len(seen) == 60
+
+
+def test_a_request_that_slept_through_the_rehearsal_is_still_drained(engine):
+    local, seen = engine._qrefit, []
+
+    def request():
+        with local.request():
+            seen.append(engine.version)
+            while not local._closed_for:
+                threading.Event().wait(0.001)
+            local.between_steps()
+            seen.append(engine.version)
+
+    # Holding the lock keeps the request from waking between the rehearsal's pause and the drain.
+    thread = threading.Thread(target=request)
+    thread.start()
+    while not seen:
+        threading.Event().wait(0.001)
+    local.pause("continue", lambda: None)
+    with local._changed:
+        local.resume()
+        local.pause("drain", lambda: None)
+    local.publish(1, None)
+    local.resume()
+    thread.join()
+    assert seen == [0, 0]
+
+
+def test_a_wrong_dtype_in_a_mapping_is_found_before_the_pause(engine):
+    weights = refit.weights(1)
+    weights[EXPERT] = weights[EXPERT].to(torch.float8_e4m3fn)
+    refused = pytest.raises(qrefit.SyncError, match=f"{EXPERT} is torch.float8.*still serves version 0")
+    with qrefit.connect(engine, on_failure="block", bucket_bytes=1) as link, refused:
+        link.sync(weights)
+
+
+def test_an_interrupt_in_the_commit_leaves_the_new_version(engine, monkeypatch):
+    fail_at(monkeypatch, engine._qrefit, "publish", 0, KeyboardInterrupt)
+    with qrefit.connect(engine) as link, pytest.raises(KeyboardInterrupt, match=r"already completed.*version 1"):
+        link.sync(refit.weights(1))
+    assert serves(engine, 1) and engine.version == 1
+    engine.logprobs(TOKENS)
+
+
+def test_a_second_sleep_saves_no_wiped_memory(engine):
+    def wipe():
+        for tensor in engine.live_tensors().values():
+            tensor.untyped_storage().fill_(0x3F)
+
+    coordinator = engine._qrefit.coordinator
+    with qrefit.connect(engine) as link:
+        coordinator.sleep(wipe, wipes=True)
+        coordinator.sleep(wipe, wipes=True)
+        coordinator.wake()
+        link.sync(refit.weights(1))
+    assert serves(engine, 1)

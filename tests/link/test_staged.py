@@ -79,6 +79,30 @@ def test_a_delta_is_small_and_rebuilds_only_the_layers_that_changed(engine, rebu
         assert link.sync(refit.weights(0)).bytes_sent == full.bytes_sent and serves(engine, 0)
 
 
+def test_a_small_tensor_that_changes_altogether_does_not_cost_its_chunk(engine):
+    base = refit.weights(1)
+    with qrefit.connect(engine, delta=True) as link:
+        link.sync(base)
+        # Out of order, it lies between no neighbours of its own, as activation scales do between their padding.
+        changed = base | {"model.norm.weight": -1.37 * base["model.norm.weight"]}
+        stream = sorted(changed.items(), key=lambda pair: pair[0] != "model.norm.weight")
+        assert link.sync(iter(stream)).bytes_sent < 2000 and link.verify(changed) == []
+
+
+def test_a_callback_does_not_conclude_a_sync_in_the_background(engine, monkeypatch):
+    threads, asked, registered = [], threading.Event(), threading.Event()
+    vote = Receiver.vote
+    monkeypatch.setattr(Receiver, "vote", lambda *args, **kwargs: registered.wait() and vote(*args, **kwargs))
+    with qrefit.connect(engine, staged=True) as link:
+        monkeypatch.setattr(link._agreement, "commit", lambda _: threads.append(threading.current_thread()))
+        future = link.sync_async(refit.weights(1))
+        future.add_done_callback(lambda done: done.result() and asked.set())
+        registered.set()
+        asked.wait()
+        assert threads == []
+    assert threads == [threading.current_thread()]
+
+
 def test_an_engine_that_is_behind_gets_all_of_the_image_unasked(engine):
     base, late = refit.weights(1), refit.engine()
     with serving(engine) as server, qrefit.connect(server.url, delta=True, transport="bytes") as link:

@@ -227,6 +227,15 @@ def test_after_a_sleep_one_sync_equals_a_cold_load(server, cold, weights):
         assert link._census() == before and server.logprobs() == cold[0]
 
 
+@pytest.mark.skipif(OLD, reason="0.5.12 ends on a release while requests wait")
+def test_requests_held_over_a_sleep_do_not_go_on_under_wiped_weights(server):
+    chunks = stream(server)
+    server.post("/pause_generation", mode="retract").raise_for_status()
+    for route in ("/release_memory_occupation", "/resume_memory_occupation", "/continue_generation"):
+        server.post(route).raise_for_status()
+    assert list(chunks)[-1]["meta_info"]["finish_reason"]["type"] == "abort"
+
+
 def test_deltas_roll_back_and_wake_the_engine_without_a_trainer(server, cold, weights):
     name = "model.layers.1.mlp.experts.1.up_proj.weight"
     nudged = weights[1] | {name: torch.cat([-weights[1][name][:1], weights[1][name][1:]])}

@@ -62,11 +62,12 @@ def test_a_damaged_bucket_is_refused_and_rolled_back(server):
     assert serves(server.engine, 0)
 
 
-def test_an_engine_that_restarted_gets_the_buffers_again(server):
+def test_an_engine_that_restarted_gets_the_buffers_again_and_no_old_version_number(server):
     with qrefit.connect(server.url) as link:
         link.sync(refit.weights(0))
         server.engine = refit.engine()
-        assert link.sync(refit.weights(1)).transport == "shm"
+        report = link.sync(refit.weights(1))
+        assert (report.transport, report.version) == ("shm", 2)
     assert serves(server.engine, 1)
 
 

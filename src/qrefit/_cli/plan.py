@@ -26,16 +26,19 @@ def plan(
     json: Json = False,
 ) -> None:
     """Show each group of layers with its format, the reason, and its size before and after. Loads no weights."""
+    from qrefit._link.costs import memory_costs
     from qrefit._manifest import Manifest
     from qrefit._manifest.overview import overview
 
     manifest = Manifest.resolve(model, build_recipe(recipe, linear, moe, ignore, frozen, scale_rule))
     rows = overview(manifest.entries)
     before, after = sum(row.bytes_before for row in rows), sum(row.bytes_after for row in rows)
+    costs = memory_costs(manifest)
     if json:
         about = {"model": model, "recipe": manifest.recipe._to_dict(), "digest": manifest.digest}
         groups = [dataclasses.asdict(row) for row in rows]
-        print_json(about | {"bytes_before": before, "bytes_after": after, "groups": groups})
+        memory = [dataclasses.asdict(cost) for cost in costs]
+        print_json(about | {"bytes_before": before, "bytes_after": after, "groups": groups, "memory": memory})
         return
 
     table = Table(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False, collapse_padding=True)
@@ -63,5 +66,12 @@ def plan(
         )
     table.add_row("Total", "", f"{after / before:.0%} of the size", decimal(before), decimal(after), style="bold")
     out.print(table)
+    modes = Table(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False)
+    modes.add_column("Extra memory")
+    for column in ("Trainer", "in a sync", "Engine", "in a sync"):
+        modes.add_column(column, justify="right")
+    for cost in costs:
+        modes.add_row(cost.mode, *map(decimal, dataclasses.astuple(cost)[1:]))
+    out.print("", modes)
     if not (manifest.recipe.linear or manifest.recipe.moe):
         out.print("Nothing is quantized. Choose formats with --linear and --moe, or give a --recipe.", soft_wrap=True)

@@ -1,7 +1,7 @@
 """Finds the bytes in which two buffers differ, and takes a buffer's digest, on the device that holds them."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -11,6 +11,7 @@ import xxhash
 from qrefit._kernels.backends import launcher
 
 DIGEST_WORDS = 1024
+Limit = Callable[[int], float]
 
 
 class Changes(NamedTuple):
@@ -24,11 +25,11 @@ def _has_kernels(tensor: torch.Tensor) -> bool:
     return tensor.is_cuda and launcher("cuda", torch.bfloat16) is not None
 
 
-def _take_in_pytorch(new: torch.Tensor, old: torch.Tensor, most: float) -> Changes | None:
+def _take_in_pytorch(new: torch.Tensor, old: torch.Tensor, most: Limit) -> Changes | None:
     # NumPy finds sparse marks many times faster than PyTorch does on a CPU.
     differs = new != old if new.is_cuda else torch.from_numpy(new.numpy() != old.numpy())
     count = differs.count_nonzero() if new.is_cuda else np.count_nonzero(differs.numpy())
-    if count > most * len(new):
+    if count > most(len(new)):
         old.copy_(new)
         return None
     positions = differs.nonzero()[:, 0] if new.is_cuda else torch.from_numpy(np.flatnonzero(differs.numpy()))
@@ -38,10 +39,10 @@ def _take_in_pytorch(new: torch.Tensor, old: torch.Tensor, most: float) -> Chang
     return changes
 
 
-def take_changes(pairs: Sequence[tuple[torch.Tensor, torch.Tensor]], most: float) -> list[Changes | None]:
+def take_changes(pairs: Sequence[tuple[torch.Tensor, torch.Tensor]], most: Limit) -> list[Changes | None]:
     """For each pair `(new, old)` of flat uint8 below 2 GiB, makes `old` equal to `new` and says what changed.
 
-    None stands for more than the share `most` of a pair's bytes.
+    None stands for more changes than `most` allows a pair of that size.
     """
     fast = [_has_kernels(new) and (new.data_ptr() | old.data_ptr() | len(new)) % 4 == 0 for new, old in pairs]
     taken: list[Changes | None] = []

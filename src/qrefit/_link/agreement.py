@@ -61,7 +61,8 @@ class Agreement:
         for replica in self._replicas:
             for format in sorted({entry.format for entry in manifest.entries if entry.format}):
                 here = recipe.activations and format not in weight_only
-                there = theirs.activations and format not in replica.hello.get("weight_only", [])
+                served = replica.manifest.recipe
+                there = served.activations and format not in replica.hello.get("weight_only", [])
                 if here and not there:
                     self._warn(
                         f"QAT rounds the activations of {format} layers, and the engine's kernel leaves them alone. "
@@ -71,6 +72,11 @@ class Agreement:
                     self._warn(
                         f"The engine's kernel rounds the activations of {format} layers, and QAT leaves them alone. "
                         "Call enable_qat(model, link.recipe)."
+                    )
+                elif here and recipe._input_rule(format) != served._input_rule(format):
+                    self._warn(
+                        f"QAT scales the activations of {format} layers otherwise than the engine's kernel. "
+                        f"Use activations={served.activations!r} in the recipe, or enable_qat(model, link.recipe)."
                     )
 
     def _warn(self, message: str) -> None:

@@ -85,16 +85,21 @@ class Attempt:
         """Sends what `_read` left to send, and returns what it adds to the commit."""
         return {}
 
-    def _beat(self) -> None:
-        while not self._over.wait(self._terms["lease"] / 4):
-            for replica in self._standing():
-                replica.tell({"op": "heartbeat", "attempt": self._id})
+    def _beat(self, replica: Replica) -> None:
+        """An engine that hears nothing for a lease has ended the attempt, so the others need not wait for it."""
+        lease, heard = self._terms["lease"], time.monotonic()
+        while not self._over.wait(lease / 4):
+            if replica.tell({"op": "heartbeat", "attempt": self._id}, timeout=lease):
+                heard = time.monotonic()
+            elif time.monotonic() - heard >= lease and not self._over.is_set():
+                replica.give_up(lease)
 
     def start(self, weights: Any) -> None:
         """On return the weights have been read."""
         for replica in self._replicas:
             replica.reset()
-        threading.Thread(target=self._beat, name="qrefit-heartbeat", daemon=True).start()
+            threading.Thread(target=self._beat, args=(replica,), name="qrefit-heartbeat", daemon=True).start()
+        self._channel.note_gpu()
         with self._aborting():
             started = time.perf_counter()
             self._begun = self._post("begin", self._replicas, token=self._channel.token, **self._terms)
@@ -108,7 +113,7 @@ class Attempt:
             self._await_begin()
             self._wait(self._pending)
             if version is None:
-                version = max(replica.replies["begin"]["next_version"] for replica in self._standing())
+                version = max(replica.next_version() for replica in self._standing())
             started = time.perf_counter()
             self._wait(self._post("commit", self._standing(), version=version, **fields), "commit", started)
             if len(self._standing()) < len(self._replicas):
@@ -136,9 +141,13 @@ class Attempt:
             raise
 
     def _abort(self, replicas: Sequence[Replica], cause: str | None = None) -> str:
-        self._over.set()
-        for future in self._post("abort", replicas):
-            future.result()
+        try:
+            for replica in replicas:  # `abort` waits its turn, which may be behind a drain.
+                replica.tell({"op": "interrupt", "attempt": self._id})
+            for future in self._post("abort", replicas):
+                future.result()
+        finally:
+            self._over.set()
         lines = [_sentence(cause)] if cause else []
         for replica in replicas:
             own = "" if cause else f"{_sentence(str(replica.error))} "

@@ -26,6 +26,13 @@ class Channel:
         self._failed: set[Kind] = set()
         self.buffers: Buffers | None = None
         self._fanout = Fanout(timeout) if transport == "broadcast" else None
+        self.gpu: torch.device | None = None
+        self.note_gpu()
+
+    def note_gpu(self) -> None:
+        """Keeps the trainer's GPU, once it has one. Each thread has a current device of its own."""
+        if self.gpu is None and torch.cuda.is_initialized():
+            self.gpu = torch.device("cuda", torch.cuda.current_device())
 
     @property
     def token(self) -> str:
@@ -75,7 +82,7 @@ class Channel:
             on_gpu = torch.cuda.is_initialized() and all(r.device_type == "cuda" and not r.is_near for r in replicas)
         if on_gpu and not torch.cuda.is_available():
             raise OSError("the trainer has no GPU")
-        device = torch.device("cuda", torch.cuda.current_device()) if on_gpu else torch.device("cpu")
+        device = (self.gpu or torch.device("cuda", torch.cuda.current_device())) if on_gpu else torch.device("cpu")
         buffers = self.buffers = Buffers(kind, self._sender.buffer_size(self.bucket_bytes(on_gpu)), device)
         try:
             for replica in replicas if kind in _NAMES else ():

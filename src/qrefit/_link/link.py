@@ -1,13 +1,12 @@
 """A trainer's handle on its rollout engines."""
 
-import logging
 import threading
 import time
 import warnings
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from typing import Any
 
 from qrefit._errors import QrefitError, SyncError
@@ -16,6 +15,7 @@ from qrefit._link.attempt import Attempt
 from qrefit._link.channel import HOST_BUCKET_BYTES, Channel
 from qrefit._link.members import join, require_one_model
 from qrefit._link.options import Options
+from qrefit._link.pending import Pending
 from qrefit._link.replica import Replica
 from qrefit._link.report import SyncReport
 from qrefit._link.staged import Stage, StagedAttempt
@@ -24,28 +24,13 @@ from qrefit._sender import Sender
 from qrefit._transaction.messages import is_count
 from qrefit._transport.wire import Message
 
-_log = logging.getLogger("qrefit")
-
 
 def _close(channel: Channel, replicas: Sequence[Replica], stage: Stage | None) -> None:
     channel.close(replicas)
-    for each in (*replicas, *filter(None, [stage])):
-        each.close()
-
-
-class _Pending(Future[SyncReport]):
-    """What follows a commit waits for the trainer's thread, since QAT's scales must not change within a step."""
-
-    def __init__(self, conclude: Callable[[], None]) -> None:
-        super().__init__()
-        self._conclusions = [conclude]
-        self.set_running_or_notify_cancel()
-
-    def result(self, timeout: float | None = None) -> SyncReport:
-        report = super().result(timeout)
-        while self._conclusions:
-            self._conclusions.pop()()
-        return report
+    for replica in replicas:
+        replica.close()
+    if stage is not None:
+        stage.close()
 
 
 class Link:
@@ -62,7 +47,7 @@ class Link:
         self._channel = Channel(self._sender, bucket_bytes, options.transport, options.lease_seconds)
         self._agreement = Agreement(self._replicas)
         self._busy = threading.Lock()
-        self._pending: _Pending | None = None
+        self._pending: Pending | None = None
         self._finalizer = weakref.finalize(self, _close, self._channel, self._replicas, self._stage)
         self._finalizer.atexit = False  # By then an engine in this process may be gone, and would never reply.
 
@@ -82,8 +67,7 @@ class Link:
             raise SyncError("This link is busy with another sync. Wait for it to return.")
         try:
             if self._pending is not None:
-                with suppress(QrefitError):
-                    self._pending.result()
+                self._pending.settle()
                 self._pending = None
             yield
         finally:
@@ -150,18 +134,13 @@ class Link:
         with self._alone(background=True):
             started = time.perf_counter()
             attempt, conclude = self._start(weights, version, verify=False)
-            pending = self._pending = _Pending(conclude)
 
-            def finish() -> None:
-                try:
-                    attempt.finish(version)
-                    pending.set_result(self._report(attempt, started))
-                except BaseException as error:
-                    _log.error("A sync in the background failed: %s", error)  # Nobody may ever ask the future.
-                    pending.set_exception(error)
+            def finish() -> SyncReport:
+                attempt.finish(version)
+                return self._report(attempt, started)
 
-            threading.Thread(target=finish, name="qrefit-sync").start()
-            return pending
+            self._pending = Pending(finish, conclude)
+            return self._pending
 
     def add(self, engine: Any, *, api_key: str | None = None) -> None:
         """Takes in another engine of the same model and recipe. The next sync brings it up to date."""

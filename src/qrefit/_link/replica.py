@@ -4,17 +4,18 @@ import time
 from collections import Counter
 from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import suppress
 from typing import Any
 
 from qrefit._errors import SyncError
 from qrefit._manifest import Manifest
 from qrefit._transaction import LocalEngine
 from qrefit._transport.buffers import host_id
+from qrefit._transport.http import HttpEndpoint
 from qrefit._transport.wire import Endpoint, Message
 
 # Every message is safe to repeat, so one whose reply was lost is simply sent again.
 _RETRY_DELAYS = (0.05, 0.5)
+_TELL_SECONDS = 10.0
 
 
 def serving(status: Message) -> str:
@@ -36,6 +37,7 @@ class Replica:
     def __init__(self, engine: Any, endpoint: Endpoint) -> None:
         self.engine, self.endpoint = engine, endpoint
         self.is_local = isinstance(endpoint, LocalEngine)
+        self.reset()
         try:
             self.hello = self.call({"op": "hello"})
         except BaseException:
@@ -47,25 +49,28 @@ class Replica:
         self.is_near = not self.is_local and all(rank["host"] == host_id() for rank in self.hello["ranks"])
         self.device_type: str = self.hello["ranks"][0]["device"]
         self.attached = False
+        self._committed = 0
         self.check_thread = getattr(endpoint, "check_thread", lambda background: None)
         self._worker = None if self.is_local else ThreadPoolExecutor(1, "qrefit-link")
-        self.reset()
 
     def reset(self) -> None:
         self.error: str | None = None
+        self._silent: str | None = None
         self.replies: dict[str, Message] = {}
         self.seconds: Counter[str] = Counter()
 
     def _exchange(self, message: Message, payload: Any = b"", delays: Sequence[float] = _RETRY_DELAYS) -> Message:
-        for delay in delays:
+        cause = None
+        for delay in (None, *delays):
+            if delay:
+                time.sleep(delay)
+            if self._silent:
+                break
             try:
                 return self.endpoint.call(message, payload)
-            except OSError:
-                time.sleep(delay)
-        try:
-            return self.endpoint.call(message, payload)
-        except OSError as error:
-            return {"error": f"{self.endpoint.name} cannot be reached: {error}."}
+            except OSError as error:
+                cause = error
+        return {"error": f"{self.endpoint.name} cannot be reached: {self._silent or cause}."}
 
     def call(self, message: Message) -> Message:
         reply = self._exchange(message)
@@ -80,6 +85,7 @@ class Replica:
         started = time.perf_counter()
         reply = self.replies[op] = self._exchange(message, payload)
         self.error = self.error or reply.get("error")
+        self._committed = reply.get("committed", self._committed)
         inside = {phase: reply.get(phase, 0.0) for phase in ("drain", "rebuild")}
         self.seconds.update(inside)
         self.seconds.update(
@@ -95,15 +101,31 @@ class Replica:
         done.set_result(None)
         return done
 
+    def next_version(self) -> int:
+        """Once an attempt has begun. An engine that restarted counts from the start, and must not reuse a number."""
+        return max(self.replies["begin"]["next_version"], self._committed + 1)
+
     def ask(self, message: Message) -> Future[Message]:
         """A message outside the attempt, in order with its steps. It is not repeated: others take part in it."""
         assert self._worker is not None
         return self._worker.submit(self._exchange, message, b"", ())
 
-    def tell(self, message: Message) -> None:
-        """For messages whose loss does no harm."""
-        with suppress(OSError):
-            self.endpoint.call(message)
+    def tell(self, message: Message, timeout: float = _TELL_SECONDS) -> bool:
+        """For messages whose loss does no harm. They pass those that wait in order. Returns whether a reply came."""
+        try:
+            if not isinstance(self.endpoint, HttpEndpoint):
+                self.endpoint.call(message)
+            elif not self._silent:
+                self.endpoint.call(message, timeout=timeout)
+        except OSError:
+            return False
+        return not self._silent
+
+    def give_up(self, seconds: float) -> None:
+        """Fails the messages that are on their way, and all others until the next attempt."""
+        self._silent = f"it has not answered for {seconds:g} s"
+        if isinstance(self.endpoint, HttpEndpoint):
+            self.endpoint.sever()
 
     def close(self) -> None:
         if self._worker is not None:

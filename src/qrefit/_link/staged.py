@@ -26,10 +26,10 @@ class Stage:
         self._manifest, self.place, self._deltas = manifest, place, deltas
         self._image: SenderImage | None = None
 
-    def fill(self, sender: Sender, weights: Any) -> SenderImage:
+    def fill(self, sender: Sender, weights: Any, gpu: torch.device | None) -> SenderImage:
         image, budget = self._image, self._bucket_bytes or HOST_BUCKET_BYTES
         if image is None:
-            device = torch.device("cuda" if self.place != "host" and torch.cuda.is_initialized() else "cpu")
+            device = gpu if gpu is not None and self.place != "host" else torch.device("cpu")
             image = SenderImage(self._manifest, device, min(sender.buffer_size(budget), _MAX_CHUNK_BYTES))
         self._image = image if self._deltas else None
         size = sender.buffer_size(self._bucket_bytes or GPU_BUCKET_BYTES if image.bytes.is_cuda else budget)
@@ -50,7 +50,7 @@ class StagedAttempt(Attempt):
         self._stage = stage
 
     def _read(self, weights: Any) -> None:
-        self._image = self._stage.fill(self._sender, weights)
+        self._image = self._stage.fill(self._sender, weights, self._channel.gpu)
 
     def _send_rest(self) -> Message:
         image = self._image

@@ -19,7 +19,7 @@ _LARGE = 16 << 20
 _OPEN_LAYERS = 4
 _FLOATS = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
 _SENT: Any = object()
-_kind = attrgetter("dtype", "device")
+_kind, _dtype = attrgetter("dtype", "device"), attrgetter("dtype")
 
 
 class Run(NamedTuple):
@@ -82,6 +82,7 @@ class Collector:
         if isinstance(named.items, Sized) and not named.borrowed:
             self._take(named.items)
             self._require_all()
+            self._check_dtypes()
             yield from map(self._ready, self._index.groups)
         else:
             yield from self._stream(named, budget)
@@ -196,6 +197,14 @@ class Collector:
         for member, tensor in enumerate(tensors, start):
             _check_kind(entry, member, tensor)
         return [Run(index, member, [tensor.detach().contiguous()]) for member, tensor in enumerate(tensors, start)]
+
+    def _check_dtypes(self) -> None:
+        """Before the first bucket pauses the engine."""
+        for index, entry in enumerate(self._entries):
+            tensors = [self._stacks[index]] if index in self._stacks else self._slots[index]
+            if self._index.wanted[index]:
+                for member, tensor in enumerate(tensors if len(set(map(_dtype, tensors))) > 1 else tensors[:1]):
+                    _check_kind(entry, member, tensor)
 
     def _require_all(self) -> None:
         missing = [

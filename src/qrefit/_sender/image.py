@@ -9,8 +9,13 @@ from qrefit._manifest import Manifest
 from qrefit._manifest.image import ImageLayout
 from qrefit._sender.packer import Bucket
 
-# Past this share of changed bytes a delta saves little, and listing them takes more memory than the bytes do.
-_DENSE = 0.35
+
+def _worth_listing(size: int) -> float:
+    """Past this many changed bytes a delta saves little, and listing them takes more memory than the bytes do.
+
+    A stretch that is not listed costs its whole chunk, so a small one always is.
+    """
+    return max(0.35 * size, 1 << 16)
 
 
 class SenderImage:
@@ -51,7 +56,7 @@ class SenderImage:
                 for new, old in pairs:
                     old.copy_(new)
                 continue
-            for (_, target, _), changes in zip(segments, take_changes(pairs, _DENSE), strict=True):
+            for (_, target, _), changes in zip(segments, take_changes(pairs, _worth_listing), strict=True):
                 chunk, inside = divmod(target, self._chunk_bytes)
                 if changes is None:
                     self._changes.setdefault(chunk, {})[inside] = None

@@ -1,18 +1,18 @@
 """A link whose calls are collective: every rank makes them, and all get the same result or the same error."""
 
-import logging
 import threading
 import time
 import uuid
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
 from qrefit._errors import QrefitError, SyncError
 from qrefit._link.agreement import Agreement
-from qrefit._link.link import Link, _Pending
+from qrefit._link.link import Link
+from qrefit._link.pending import Pending
 from qrefit._link.report import SyncReport
 from qrefit._manifest import Manifest
 from qrefit._recipe import Recipe
@@ -22,7 +22,7 @@ from qrefit._sharded.sender import ShardedSender
 from qrefit._transaction.messages import is_count
 from qrefit._weights.handover import Handover
 
-_log = logging.getLogger("qrefit")
+_UNCHANGED = "Nothing changed."
 
 
 class _Unchecked(Agreement):
@@ -91,8 +91,7 @@ class ShardedLink(Link):
         try:
             with self._ranks.deferring_interrupts():
                 if self._pending is not None:
-                    with suppress(QrefitError):
-                        self._pending.result()
+                    self._pending.settle()
                     self._pending = None
                 yield
         finally:
@@ -112,7 +111,8 @@ class ShardedLink(Link):
                 raise Halted(f"All ranks must make the same call. {ranks.summary(dict(enumerate(calls)))}")
             return self._sharded.open(handover), handover
         except Halted as halted:
-            raise _error([halted], f"{halted} Nothing changed.") from halted.__cause__
+            text = str(halted) if _UNCHANGED in str(halted) else f"{halted} {_UNCHANGED}"
+            raise _error([halted], text) from halted.__cause__
 
     def _send(self, flow: Flow, call: Callable[[Link], Any]) -> Any:
         outcome = None
@@ -171,18 +171,13 @@ class ShardedLink(Link):
             topics, late = ranks.poll(uuid.uuid4().hex)
             if flow.halted or late:
                 self._conclude(_awaited(started, outcome), handover, flow.halted, late)
-            pending = self._pending = _Pending(lambda: self._agreement.commit(handover))
 
-            def finish() -> None:
-                try:
-                    outcomes = ranks.post(topics[0], _awaited(started, outcome), self._sharded.receivers)
-                    pending.set_result(_combined(self._results(outcomes)))
-                except BaseException as error:
-                    _log.error("A sync in the background failed: %s", error)
-                    pending.set_exception(error)
+            def finish() -> SyncReport:
+                outcomes = ranks.post(topics[0], _awaited(started, outcome), self._sharded.receivers)
+                return _combined(self._results(outcomes))
 
-            threading.Thread(target=finish, name="qrefit-sync").start()
-            return pending
+            self._pending = Pending(finish, lambda: self._agreement.commit(handover))
+            return self._pending
 
     def verify(self, weights: Any) -> list[str]:
         """As `Link.verify`, from every rank."""

@@ -17,6 +17,7 @@ from qrefit._transport.wire import VERSION, Message
 
 _log = logging.getLogger("qrefit")
 _REMEMBERED_ATTEMPTS = 64
+_GIVEN_UP = "The trainer gave this attempt up."
 
 
 class Host(Protocol):
@@ -25,8 +26,8 @@ class Host(Protocol):
     def ranks(self, message: Message, payload: Any = b"") -> list[Message]:
         """Has every `Rank` handle the message, between forward passes, and returns all their replies."""
 
-    def pause(self, in_flight: str) -> None:
-        """On return no forward pass runs, and none starts before `resume`."""
+    def pause(self, in_flight: str, check: Callable[[], None]) -> None:
+        """On return no forward pass runs, and none starts before `resume`. A long wait is to call `check` often."""
 
     def resume(self) -> None:
         """Undoes `pause`, whether or not that returned, but not a pause of the user's."""
@@ -46,8 +47,18 @@ class _Attempt:
     replies: dict[object, Message] = field(default_factory=dict)
     buckets: int = 0
     from_image: bool = False  # A rollback rebuilds from the image, and not from a copy of live storage.
+    image: str | None = None  # The digest of the image that it commits.
+    interrupted: bool = False
     outcome: Message | None = None
     over: threading.Event = field(default_factory=threading.Event)
+
+    def check(self) -> None:
+        """Raises if the trainer no longer waits for this attempt."""
+        if self.interrupted:
+            raise SyncError(_GIVEN_UP)
+        if time.monotonic() >= self.renewed + self.begin["lease"]:
+            _log.warning("The trainer has been silent for %g s, so its sync is abandoned.", self.begin["lease"])
+            raise SyncError(f"The trainer was silent for {self.begin['lease']:g} s, so its lease ended.")
 
 
 class Coordinator:
@@ -72,7 +83,7 @@ class Coordinator:
         """Any thread may call it. A repeated message is answered as before, and applied once."""
         try:
             message = checked(message)
-            if message["op"] == "heartbeat":  # It must not wait behind a long drain.
+            if message["op"] in ("heartbeat", "interrupt"):  # They must not wait behind a long drain.
                 self._renew(message)
                 return {"qrefit": VERSION}
             with self._lock:
@@ -91,6 +102,8 @@ class Coordinator:
     def _renew(self, message: Message) -> None:
         if attempt := self._attempts.get(message.get("attempt", "")):
             attempt.renewed = time.monotonic()
+            if message["op"] == "interrupt":
+                attempt.interrupted = True
 
     def _ranks(self, message: Message, payload: Any = b"") -> list[Message]:
         replies = self._host.ranks(message, payload)
@@ -152,9 +165,11 @@ class Coordinator:
         lease = attempt.begin["lease"]
         while not attempt.over.wait(attempt.renewed + lease - time.monotonic()):
             with self._lock:
-                if attempt.outcome is None and time.monotonic() >= attempt.renewed + lease:
-                    _log.warning("The trainer has been silent for %g s, so its sync is abandoned.", lease)
-                    self._fail(attempt, f"The trainer was silent for {lease:g} s, so its lease ended.")
+                try:
+                    if attempt.outcome is None:
+                        attempt.check()
+                except SyncError as error:
+                    self._fail(attempt, str(error))
                     self._host.ranks({"op": "detach", "token": attempt.begin["token"]})
 
     def _begin(self, attempt: _Attempt, message: Message, payload: Any) -> Message:
@@ -204,7 +219,7 @@ class Coordinator:
     def _pause(self, attempt: _Attempt) -> None:
         if attempt.paused_at is None and not attempt.begin["verify"]:
             attempt.paused_at = time.perf_counter()
-            self._host.pause(attempt.begin["in_flight"])
+            self._host.pause(attempt.begin["in_flight"], attempt.check)
 
     def _commit(self, attempt: _Attempt, message: Message, payload: Any) -> Message:
         times = {}
@@ -217,14 +232,11 @@ class Coordinator:
         outcome = {key: sorted({each for rank in ranks for each in rank[key]}) for key in ("differing", "notices")}
         if attempt.begin["verify"]:
             return self._close(attempt, outcome)
-        version = message["version"]
-        self.version, self._last_version, self.blocked = version, version, None
-        self._host.publish(version, None)
-        self._images.digest = message["image"] if attempt.begin["image"] else None
-        return self._close(attempt, {"committed": version, **outcome, **times})
+        attempt.image = message["image"] if attempt.begin["image"] else None
+        return self._close(attempt, {"committed": message["version"], **outcome, **times})
 
     def _abort(self, attempt: _Attempt, message: Message, payload: Any) -> Message:
-        raise SyncError("The trainer gave this attempt up.")
+        raise SyncError(_GIVEN_UP)
 
     def _fail(self, attempt: _Attempt, reason: str) -> None:
         if attempt.outcome is None:
@@ -244,7 +256,12 @@ class Coordinator:
         self._close(attempt, attempt.outcome or {"error": reason})
 
     def _close(self, attempt: _Attempt, outcome: Message) -> Message:
+        """Setting the outcome decides the attempt. If the rest is interrupted, `_fail` repeats it."""
         attempt.outcome, attempt.replies, self._open = outcome, {}, None
+        if "committed" in outcome:
+            self.version = self._last_version = outcome["committed"]
+            self.blocked, self._images.digest = None, attempt.image
+            self._host.publish(self.version, None)
         attempt.over.set()
         if attempt.paused_at is not None:
             self._host.resume()
@@ -257,6 +274,9 @@ class Coordinator:
     def sleep(self, release: Callable[[], None], wipes: bool) -> None:
         """Has the engine `release` its weights' memory. If that raises, the engine is taken to be awake."""
         with self._lock:
+            if self.asleep:  # What there was to save is saved, and the memory no longer holds it.
+                release()
+                return
             if self._open:
                 self._fail(self._open, "The engine was put to sleep during this attempt.")
             self.asleep = True

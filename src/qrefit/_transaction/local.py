@@ -11,6 +11,8 @@ from qrefit._transaction.coordinator import Coordinator
 from qrefit._transaction.rank import Rank
 from qrefit._transport.wire import Message
 
+_POLL_SECONDS = 0.02
+
 
 class LocalEngine:
     """Both the coordinator's host and a link's endpoint. `loaded` is false if the engine has no real weights yet."""
@@ -23,6 +25,7 @@ class LocalEngine:
         self._rank = Rank(receiver, flush)
         self._changed = threading.Condition()
         self._running: set[int] = set()
+        self._parked: set[int] = set()  # Those running requests that wait between two forward passes.
         self._closed_for: str | None = None  # How requests in flight are treated, while new ones wait.
         self._blocked: str | None = None
         self.version: int | None = None
@@ -34,11 +37,14 @@ class LocalEngine:
     def close(self) -> None:
         """The engine outlives its links."""
 
+    def _require_weights(self) -> None:
+        if self._blocked:
+            raise EngineBlocked(f"The engine refuses to generate until a sync succeeds. {self._blocked}")
+
     def _enter(self) -> None:
         with self._changed:
             self._changed.wait_for(lambda: self._closed_for is None)
-            if self._blocked:
-                raise EngineBlocked(f"The engine refuses to generate until a sync succeeds. {self._blocked}")
+            self._require_weights()
             self._running.add(threading.get_ident())
 
     def _leave(self) -> None:
@@ -60,30 +66,38 @@ class LocalEngine:
 
     def between_steps(self) -> None:
         """Call before each forward pass of a request, which is where a sync may abort or suspend it."""
-        if threading.get_ident() not in self._running:
+        if (thread := threading.get_ident()) not in self._running:
             return
-        if self._closed_for == "abort":
-            raise QrefitError("A sync aborted this request. Send it again.")
-        if self._closed_for == "continue":
-            self._leave()
-            self._enter()
+        with self._changed:
+            self._parked.add(thread)
+            try:
+                self._changed.notify_all()
+                self._changed.wait_for(lambda: self._closed_for != "continue")
+            finally:
+                self._parked.remove(thread)
+            if self._closed_for == "abort":
+                raise QrefitError("A sync aborted this request. Send it again.")
+            self._require_weights()
 
     def ranks(self, message: Message, payload: Any = b"") -> list[Message]:
         # Rehearsing and verifying swap the modules' tensors for a moment, which no forward pass may see.
         if self._closed_for is not None or message["op"] not in ("begin", "bucket", "census", "sleep"):
             return [self._rank.handle(message, payload)]
         try:
-            self.pause("continue")
+            self.pause("continue", lambda: None)
             return [self._rank.handle(message, payload)]
         finally:
             self.resume()
 
-    def pause(self, in_flight: str) -> None:
+    def pause(self, in_flight: str, check: Callable[[], None]) -> None:
         with self._changed:
             if threading.get_ident() in self._running:
                 raise SyncError("A sync was started from inside a request, which it would wait for without end.")
             self._closed_for = in_flight
-            self._changed.wait_for(lambda: not self._running)
+            self._changed.notify_all()
+            stopped = self._parked if in_flight == "continue" else set()
+            while not self._changed.wait_for(lambda: self._running <= stopped, _POLL_SECONDS):
+                check()
 
     def resume(self) -> None:
         with self._changed:

@@ -80,6 +80,7 @@ _FIELDS: dict[str, dict[str, Check]] = {
     "commit": {"attempt": _text, "version": is_count, "image": _text_or_none},
     "abort": {"attempt": _text},
     "heartbeat": {"attempt": _text},
+    "interrupt": {"attempt": _text},
 }
 
 

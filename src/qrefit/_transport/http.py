@@ -5,6 +5,7 @@ import json
 import select
 import socket
 import threading
+from contextlib import suppress
 from urllib.parse import urlsplit
 
 from qrefit._errors import QrefitError
@@ -13,7 +14,7 @@ from qrefit._transport.wire import Message, Payload, frame
 ROUTE = "/qrefit"
 _CONNECT_SECONDS = 10
 _MAX_REPLY_BYTES = 256 << 20
-# A reply may wait for long requests to finish, so it has no time limit. A dead host is noticed within a minute.
+# A reply may wait for long requests to finish, so it has no time limit. A link calls `sever` on a silent engine.
 _KEEPALIVE = {"TCP_KEEPIDLE": 30, "TCP_KEEPINTVL": 10, "TCP_KEEPCNT": 3}
 
 
@@ -37,6 +38,7 @@ class HttpEndpoint:
                 raise QrefitError("`api_key` holds a line break or another character that a header cannot carry.")
             self._headers["Authorization"] = f"Bearer {api_key}"
         self._idle: list[http.client.HTTPConnection] = []
+        self._busy: set[socket.socket] = set()
         self._lock = threading.Lock()
 
     def _connection(self) -> http.client.HTTPConnection:
@@ -49,17 +51,19 @@ class HttpEndpoint:
                 connection.close()
         connection = self._type(self._host, self._port, timeout=_CONNECT_SECONDS)
         connection.connect()
-        connection.sock.settimeout(None)
         connection.sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
         for option, value in _KEEPALIVE.items():
             if hasattr(socket, option):
                 connection.sock.setsockopt(socket.IPPROTO_TCP, getattr(socket, option), value)
         return connection
 
-    def call(self, message: Message, payload: Payload = b"") -> Message:
+    def call(self, message: Message, payload: Payload = b"", timeout: float | None = None) -> Message:
         head, connection = frame(message, payload), self._connection()
         headers = self._headers | {"Content-Length": str(len(head) + len(payload))}
+        stream = connection.sock
         try:
+            stream.settimeout(timeout)
+            self._busy.add(stream)
             connection.request("POST", self._path, [head, payload] if len(payload) else head, headers)
             response = connection.getresponse()
             body = response.read(_MAX_REPLY_BYTES)
@@ -68,6 +72,8 @@ class HttpEndpoint:
             if isinstance(error, http.client.HTTPException):
                 raise OSError(f"the reply broke off: {error!r}") from error
             raise
+        finally:
+            self._busy.discard(stream)
         if connection.sock is not None:
             with self._lock:
                 self._idle.append(connection)
@@ -88,6 +94,12 @@ class HttpEndpoint:
                 "`qrefit serve` or `launch_args`, with qrefit installed in its environment."
             }
         return reply
+
+    def sever(self) -> None:
+        """Makes the calls that other threads are waiting in fail."""
+        for stream in self._busy.copy():
+            with suppress(OSError):
+                stream.shutdown(socket.SHUT_RDWR)
 
     def close(self) -> None:
         with self._lock:

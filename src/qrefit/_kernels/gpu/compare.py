@@ -6,7 +6,7 @@ import torch
 import triton
 import triton.language as tl
 
-from qrefit._kernels.compare import DIGEST_WORDS, Changes, digest_keys
+from qrefit._kernels.compare import DIGEST_WORDS, Changes, Limit, digest_keys
 
 MARKS = 256  # 32-bit words of marks in a tile.
 DIGEST_BLOCKS = 8
@@ -51,7 +51,7 @@ def _collect(new, old, marks, ends, positions, steps, MARKS: tl.constexpr):  # t
         done += 1
 
 
-def launch_changes(pairs: Sequence[tuple[torch.Tensor, torch.Tensor]], most: float) -> list[Changes | None]:
+def launch_changes(pairs: Sequence[tuple[torch.Tensor, torch.Tensor]], most: Limit) -> list[Changes | None]:
     """Waits for the device once, to learn how many changes there are."""
     marked = []
     with torch.cuda.device_of(pairs[0][0]):
@@ -63,7 +63,7 @@ def launch_changes(pairs: Sequence[tuple[torch.Tensor, torch.Tensor]], most: flo
         totals = torch.stack([ends[-1] for _, ends in marked]).tolist()
         taken: list[Changes | None] = []
         for (new, old), (marks, ends), total in zip(pairs, marked, totals, strict=True):
-            if total > most * len(new):
+            if total > most(len(new)):
                 old.copy_(new)
                 taken.append(None)
                 continue

@@ -73,7 +73,8 @@ class Front:
     def ranks(self, message: Message, payload: Any = b"") -> list[Message]:
         return [json.loads(reply) for reply in self._run(self._client.ask(json.dumps(message), bytes(payload)))]
 
-    def pause(self, in_flight: str) -> None:
+    def pause(self, in_flight: str, check: Callable[[], None]) -> None:
+        """vLLM's own drain cannot be called off, so there is no use for `check`."""
         self._run(self._pause(in_flight))
 
     def resume(self) -> None:

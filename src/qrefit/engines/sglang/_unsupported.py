@@ -45,6 +45,21 @@ FEATURES = (
         "the weights are not in the storage that a refit writes to",
         {"cpu_offload_gb": (0,), "offload_group_size": (-1, 0), "kt_weight_path": ()},
     ),
+    Feature(
+        "a KV cache outside the engine",
+        "a commit cannot flush it, so it would serve what the old weights computed",
+        {
+            "hicache_storage_backend": (),
+            "enable_lmcache": OFF,
+            "enable_flexkv": OFF,
+            "enable_unified_cache_external_linker": OFF,
+        },
+    ),
+    Feature(
+        "prefill and decode disaggregated",
+        "a request would span two engines that do not commit together",
+        {"disaggregation_mode": ("null",)},
+    ),
     Feature("the IPC weight cache", "its weights belong to another process", {"weight_cache_mode": ("off",)}),
     Feature(
         "weights loaded while graphs are captured",

@@ -75,8 +75,8 @@ class Front:
     def ranks(self, message: Message, payload: Any = b"") -> list[Message]:
         return self._run(self._ask(message, payload))
 
-    def pause(self, in_flight: str) -> None:
-        self._run(self._pause(in_flight))
+    def pause(self, in_flight: str, check: Callable[[], None]) -> None:
+        self._run(self._pause(in_flight, check))
 
     def resume(self) -> None:
         self._run(self._resume())
@@ -95,7 +95,7 @@ class Front:
         self._running.clear()
         await self._require({"op": "suspend"})
 
-    async def _pause(self, in_flight: str) -> None:
+    async def _pause(self, in_flight: str, check: Callable[[], None]) -> None:
         if in_flight != "continue":
             # From here on new requests queue behind the lock, as they do for a stock update.
             self._writer = writer = asyncio.ensure_future(self._tokenizer.model_update_lock.acquire_writer())
@@ -103,6 +103,7 @@ class Front:
             if in_flight == "abort" and not writer.done() and self._user_suspends:
                 await self._require({"op": "suspend"})  # A request that is paused in place cannot end.
             while not writer.done():
+                check()
                 if in_flight == "abort":
                     self._tokenizer.abort_request(abort_all=True)
                 elif self._user_suspends:
@@ -146,13 +147,15 @@ class Front:
     async def user_pause(self, proceed: Proceed, request: Any) -> Any:
         while not self._running.is_set():
             await self._running.wait()
-        self._user_suspends = getattr(request, "mode", "abort") != "abort" or (
-            hasattr(request, "mode") and self._user_suspends
-        )
+        pauses = hasattr(request, "mode")
+        self._user_suspends = pauses and (request.mode != "abort" or self._user_suspends)
+        if not pauses and (self._blocked or self.coordinator.asleep):
+            # Requests that the pause held are past `admit`, and would go on under wiped weights.
+            self._tokenizer.abort_request(abort_all=True)
         return await proceed()
 
     async def sleep(self, proceed: Proceed, request: Any) -> Any:
-        if not _concerns_weights(request) or self.coordinator.asleep:
+        if not _concerns_weights(request):
             return await proceed()
         self.loop = loop = asyncio.get_running_loop()
 

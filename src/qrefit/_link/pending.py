@@ -1,0 +1,40 @@
+"""A sync that finishes in the background."""
+
+import logging
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future
+
+from qrefit._link.report import SyncReport
+
+_log = logging.getLogger("qrefit")
+
+
+class Pending(Future[SyncReport]):
+    """Runs `finish` in a thread. `conclude` waits for the trainer's own: QAT's scales must not change within a step."""
+
+    def __init__(self, finish: Callable[[], SyncReport], conclude: Callable[[], None]) -> None:
+        super().__init__()
+        self._conclusions, self._trainer = [conclude], threading.get_ident()
+        self.set_running_or_notify_cancel()
+        threading.Thread(target=self._run, args=(finish,), name="qrefit-sync").start()
+
+    def _run(self, finish: Callable[[], SyncReport]) -> None:
+        try:
+            report = finish()
+        except BaseException as error:
+            _log.error("A sync in the background failed: %s", error)  # Nobody may ever ask the future.
+            self.set_exception(error)
+        else:
+            self.set_result(report)
+
+    def settle(self) -> None:
+        """Waits, and concludes a sync that committed. An error belongs to whoever asks for the result."""
+        while self.exception() is None and self._conclusions:
+            self._conclusions.pop()()
+
+    def result(self, timeout: float | None = None) -> SyncReport:
+        report = super().result(timeout)
+        if threading.get_ident() == self._trainer:
+            self.settle()
+        return report
