@@ -1,8 +1,9 @@
 """A whole sync into real SGLang with CUDA graphs, beside stock SGLang fed by verl's FP8 kernel.
 
-    python benchmarks/sglang_sync.py stock,mxfp4,fp8 nvfp4,mxfp8 staged --out results.json
+    python benchmarks/sglang_sync.py stock,mxfp4,fp8:sync:host nvfp4,mxfp8 fp8:staged --out results.jsonl
 
 Each argument is a wave: its engines start together, and then take turns on the GPU. Trainer and engine share it.
+A format may name what to measure, as in fp8:sync:host:staged.
 Stock gets its best case: no gather, no HTTP, one cache flush a sync. It needs SGLang 1.0.1 and verl 0.9.1.
 """
 
@@ -13,7 +14,6 @@ import json
 import multiprocessing
 import pstats
 import statistics
-import sys
 import tempfile
 import time
 from pathlib import Path
@@ -87,8 +87,13 @@ def measure_link(link, weights, repeats=9):
     return result | {"receiver_bytes": link._usage()[0]["peak_bytes"] - idle}
 
 
+def trainer_weights(shape, options, stacked):
+    distinct = dataclasses.replace(shape, layers=options.distinct or shape.layers)
+    return shape.repeated(distinct.weights(torch.device("cuda"), stacked=stacked))
+
+
 def measure_ours(engine, shape, options):
-    weights = shape.weights(torch.device("cuda"), stacked=False)
+    weights = trainer_weights(shape, options, stacked=False)
     with qrefit.connect(engine, rollback_on="gpu") as link:
         yield "separate", measure_link(link, weights)
         if options.profile:
@@ -98,15 +103,18 @@ def measure_ours(engine, shape, options):
         before = decode(engine)
         del weights
         torch.cuda.empty_cache()
-        weights = shape.weights(torch.device("cuda"), stacked=True)
+        weights = trainer_weights(shape, options, stacked=True)
         yield "stacked", measure_link(link, weights)
         # The stacked weights are other values, so the output must have moved, and the fast path must equal a cold load.
         yield "check", {"output_moved": decode(engine) != before, "differing": link.verify(weights)}
     with qrefit.connect(engine, on_failure="block") as link:
         yield "stacked, no rollback", measure_link(link, weights, 5)
-    if link.recipe.moe == "fp8":
-        with qrefit.connect(engine, rollback_on="host") as link:
-            yield "stacked, host rollback", dataclasses.asdict(measure_sync(link, weights, 1))
+
+
+def measure_host(engine, shape, options):
+    with qrefit.connect(engine, rollback_on="host") as link:
+        weights = trainer_weights(shape, options, stacked=True)
+        yield "stacked, host rollback", dataclasses.asdict(measure_sync(link, weights, 1))
 
 
 def measure_staged(engine, shape, options):
@@ -129,41 +137,53 @@ def middle(reports):
     return dataclasses.asdict(reports[len(reports) // 2]) | {"pauses": [each.pause_seconds for each in reports]}
 
 
-def work(name, options, ready, turn, results):
+MEASURES = {"sync": measure_ours, "host": measure_host, "staged": measure_staged}
+
+
+def work(spec, options, ready, turn):
     import sglang
+
+    name, *parts = spec.split(":")
+
+    def report(case, figures):
+        line = json.dumps([name, case, figures])
+        with options.out.open("a") as file:
+            print(line, file=file)
+        print(*json.loads(line, parse_float=lambda x: round(float(x), 4)), flush=True)
 
     shape, flags = Shape(layers=options.layers), small_engine(old=False, cpu=False) | {"load_format": "dummy"}
     flags["mem_fraction_static"] = 0.95  # Only an upper bound: max_total_tokens sizes the cache.
     with tempfile.TemporaryDirectory() as folder:
         stock = name == "stock"
-        measure = {"stock": measure_stock, "staged": measure_staged}.get(name, measure_ours)
-        recipe = usual_recipe(name if measure is measure_ours else "fp8")
+        measures = [measure_stock] if stock else [MEASURES[part] for part in parts or ["sync"]]
         config = shape.config() | ({"quantization_config": STOCK_FP8} if stock else {})
         Path(folder, "config.json").write_text(json.dumps(config))
         started = time.perf_counter()
-        arguments = {"model_path": folder, **flags} if stock else launch_args(folder, recipe, **flags)
+        arguments = {"model_path": folder, **flags} if stock else launch_args(folder, usual_recipe(name), **flags)
         engine = sglang.Engine(**arguments)
         try:
-            results.put((name, "start on dummy weights", {"seconds": time.perf_counter() - started}))
+            report("start on dummy weights", {"seconds": time.perf_counter() - started})
             ready.set()
             turn.wait()
-            for case, figures in measure(engine, shape, options):
-                results.put((name, case, figures))
+            for measure in measures:
+                for case, figures in measure(engine, shape, options):
+                    report(case, figures)
+                torch.cuda.empty_cache()
         finally:
             engine.shutdown()
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("waves", nargs="+", help="formats, stock or staged, joined by commas")
+    parser.add_argument("waves", nargs="+", help="formats or stock, joined by commas")
     parser.add_argument("--layers", type=int, default=24)
-    parser.add_argument("--out", type=Path, default=Path("sglang_sync.json"))
+    parser.add_argument("--distinct", type=int, help="how many layers have trainer weights of their own; saves memory")
+    parser.add_argument("--out", type=Path, default=Path("sglang_sync.jsonl"), help="each result is appended")
     parser.add_argument("--profile", action="store_true", help="print where the trainer's side spends its time")
     options, context = parser.parse_args(), multiprocessing.get_context("spawn")
-    results, rows = context.SimpleQueue(), []
     for wave in options.waves:
         workers = [(name, context.Event(), context.Event()) for name in wave.split(",")]
-        processes = [context.Process(target=work, args=(name, options, *events, results)) for name, *events in workers]
+        processes = [context.Process(target=work, args=(name, options, *events)) for name, *events in workers]
         for process in processes:
             process.start()
         for process, (_, ready, _) in zip(processes, workers, strict=True):
@@ -172,11 +192,6 @@ def main():
         for process, (name, _, turn) in zip(processes, workers, strict=True):
             turn.set()
             process.join()
-            while not results.empty():
-                rows.append(results.get())
-                print(*rows[-1][:2], json.loads(json.dumps(rows[-1][2]), parse_float=lambda x: round(float(x), 4)))
-            options.out.write_text(json.dumps(rows, indent=1))
-            sys.stdout.flush()
             if process.exitcode:
                 print(f"{name} failed with status {process.exitcode}")
 

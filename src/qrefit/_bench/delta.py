@@ -20,16 +20,15 @@ Weights = dict[str, torch.Tensor]
 @dataclass(frozen=True)
 class DeltaResult:
     quantize_seconds: float
-    delta_seconds: float  # Beyond quantizing: compare, update the image, take its digest, and lay out the streams.
-    coding_seconds: float  # Zstandard, on the host.
+    delta_seconds: float  # Beyond quantizing: compare, list the changes, update the image, and take its digest.
+    coding_seconds: float  # From positions to gaps, the copy to the host, and Zstandard.
     changed_share: float
     image_bytes: int
     coded_bytes: int
 
 
-def one_step_apart(shape: Shape, device: torch.device, rate: float = 1e-6, distinct: int = 2) -> list[Weights]:
-    """Weights before and after a simulated Adam step. To save memory, only `distinct` layers have their own tensors."""
-    before = replace(shape, layers=min(distinct, shape.layers)).weights(device, stacked=True)
+def after_one_step(before: Weights, rate: float) -> Weights:
+    """BF16 weights after each of their masters has moved by `rate`, up or down."""
     after = {}
     for name, weight in before.items():
         after[name] = torch.empty_like(weight)
@@ -38,11 +37,13 @@ def one_step_apart(shape: Shape, device: torch.device, rate: float = 1e-6, disti
             master = source.float().view(torch.int32) + torch.randint_like(source, -32767, 32767, dtype=torch.int32)
             master = master.view(torch.float32).nan_to_num(0)
             target.copy_(master + rate * torch.randn_like(master).sign())
-    for weights in (before, after):
-        for name in [name for name in weights if ".layers.0." in name]:
-            for layer in range(distinct, shape.layers):
-                weights[name.replace(".0.", f".{layer}.")] = weights[name.replace(".0.", f".{layer % distinct}.")]
-    return [before, after]
+    return after
+
+
+def one_step_apart(shape: Shape, device: torch.device, rate: float = 1e-6, distinct: int = 2) -> list[Weights]:
+    """Weights before and after a simulated Adam step. To save memory, only `distinct` layers have their own tensors."""
+    before = replace(shape, layers=min(distinct, shape.layers)).weights(device, stacked=True)
+    return [shape.repeated(before), shape.repeated(after_one_step(before, rate))]
 
 
 def measure_delta(shape: Shape, format: str, versions: list[Weights]) -> DeltaResult:
@@ -58,7 +59,7 @@ def measure_delta(shape: Shape, format: str, versions: list[Weights]) -> DeltaRe
 
     quantize = seconds_per_call(lambda: list(sender.buckets(versions[0], buffers, size)), device, 1)
     update()
-    both = seconds_per_call(lambda: [delta.streams(changes) for changes in update()], device, 1)
+    both = seconds_per_call(update, device, 1)
     changes, started = update(), time.perf_counter()
     coded = sum(len(delta.encode(each)) for each in changes)
     share = sum(len(each.steps) for each in changes) / len(image.bytes)

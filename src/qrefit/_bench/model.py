@@ -64,6 +64,16 @@ class Shape:
             piece.copy_(noise[start : start + len(piece)])
         return weights
 
+    def repeated(self, weights: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+        """This many layers from a shallower model's `weights`, used over and over. It saves a benchmark's memory."""
+        first = [name for name in weights if ".layers.0." in name]
+        distinct = sum(".layers." in name for name in weights) // len(first)
+        return weights | {
+            name.replace(".0.", f".{layer}.", 1): weights[name.replace(".0.", f".{layer % distinct}.", 1)]
+            for layer in range(distinct, self.layers)
+            for name in first
+        }
+
     def engine(self, recipe: Recipe, device: torch.device) -> LocalEngine:
         manifest = Manifest.resolve(self.config(), recipe)
         gc.collect()  # An earlier engine has cycles, and may be holding most of the device.
