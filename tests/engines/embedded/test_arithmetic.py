@@ -115,3 +115,12 @@ def test_quantized_layers_keep_only_packed_weights_in_a_layout_of_their_own(chec
     offset = (row // 128 * 2 + col // 4) * 512 + row % 32 * 16 + row % 128 // 32 * 4 + col % 4
     swizzled = layer["model.layers.0.self_attn.o_proj.packed.weight_scale"].view(torch.uint8).flatten()
     assert torch.equal(swizzled[offset], scale)
+
+
+def test_a_batch_does_not_copy_the_head_for_each_sequence(checkpoint):
+    engine = EmbeddedEngine(checkpoint("llama"), None, device="cpu")
+    with torch.profiler.profile(record_shapes=True) as profile:
+        engine.generate([[5, 9, 23]] * 4, max_new_tokens=1)
+    head = list(engine._model.lm_head.weight.T.shape)
+    operands = [shape for event in profile.events() if "mm" in event.name for shape in event.input_shapes]
+    assert head in operands and [4, *head] not in operands

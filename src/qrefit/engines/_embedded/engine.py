@@ -58,11 +58,13 @@ class EmbeddedEngine:
                 self._model.generation_config = type(self._model.generation_config).from_dict(settings)
             except (ValueError, TypeError) as error:
                 raise QrefitError(f"Cannot use generation_config.json ({error}). Repair or remove it.") from error
+        if (head := self._model.get_output_embeddings()) is not None:
+            # Given the last positions as a strided view, PyTorch copies the head's weight once for each sequence.
+            head.register_forward_pre_hook(lambda _, args: (args[0].contiguous(), *args[1:]))
         self._receiver = Receiver(loader, blank, manifest, dialect)
         # No cache outlives a request, so there is nothing to flush.
         self._qrefit = LocalEngine(self._receiver, flush=lambda: None)
         self._model.register_forward_pre_hook(lambda *_, local=self._qrefit: local.between_steps())
-        self._model.register_forward_pre_hook(lambda *_: self._qrefit.between_steps())
 
     @property
     def version(self) -> int | None:
