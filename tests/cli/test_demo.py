@@ -27,7 +27,7 @@ def test_a_local_moe(tmp_path, family):
     result = demo("--model", save(tmp_path / "[bold]", family), "--moe", "MXFP4", "--steps", 2)
     assert result.exit_code == 0, result.output
     text = " ".join(result.stdout.split())
-    assert "[bold], linear: none, moe: mxfp4" in result.stdout.replace("\n", "")
+    assert "[bold],linear:none,moe:mxfp4" in text.replace(" ", "")  # The line may be wrapped anywhere.
     assert "holds NaN" in text
     assert "at version 2, and its live bytes are unchanged" in text
 

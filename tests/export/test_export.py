@@ -16,6 +16,8 @@ STACK = "model.layers.0.mlp.experts.gate_up_proj"
 def as_bytes(pairs):
     pairs = list(pairs)  # Every tensor must outlive the generator.
     assert len(dict(pairs)) == len(pairs)
+    # Only a configuration tells that transformers keeps DeepSeek's router in float32, and only in later releases.
+    pairs = [(name, t.bfloat16() if name.endswith("mlp.gate.weight") else t) for name, t in pairs]
     return {name: (t.dtype, t.shape, t.view(-1).view(torch.uint8).numpy().tobytes()) for name, t in pairs}
 
 
@@ -45,7 +47,7 @@ def test_stacked_float32_masters_give_the_bytes_of_bf16(family, monkeypatch):
     monkeypatch.setattr(stream, "_SLICE_BYTES", 3 * 512 * 256 * 4)
     model, recipe = tiny_model(family), Recipe("mxfp8", "nvfp4")
     expected = as_bytes(qrefit.export(model, recipe))
-    kept = ("e_score_correction_bias", "A_log")
+    kept = ("e_score_correction_bias", "A_log", "mlp.gate.weight")
     masters = {name: t.float() * (1 if name.endswith(kept) else 1.001) for name, t in model.state_dict().items()}
     assert as_bytes(qrefit.export(borrowed(masters), recipe)) == expected
     assert as_bytes(qrefit.export(masters, recipe, config=model.config)) == expected

@@ -72,6 +72,8 @@ def test_transformers_loads_the_compressed_tensors_dialect(format, tmp_path):
     model, report = transformers.AutoModelForCausalLM.from_pretrained(
         tmp_path / "saved", quantization_config=options, output_loading_info=True
     )
+    # Once it has expanded the weights, compressed-tensors 0.21 has no place for activation scales.
+    assert all(name.endswith(".input_global_scale") for name in report.pop("unexpected_keys"))
     assert not any(report.values())
     assert_same(model.state_dict(), expected_weights(tmp_path / "source", format, None), [format])
 

@@ -43,7 +43,7 @@ DIGESTS = {
     "qwen3_moe": "91465ffe6846",
     "qwen3_5_moe": "0adf69d7847f",
     "mixtral": "6a4c1d5d958a",
-    "deepseek_v3": "a53162678c24",
+    "deepseek_v3": "a53162678c24 ca36e4cc26aa",  # Later releases of transformers keep its router in float32.
     "granitemoe": "e80e57930959",
 }
 
@@ -70,7 +70,7 @@ def test_the_language_models_projections_are_chosen_and_nothing_else(family):
     linear, experts = CHOSEN[family]
     assert modules(manifest, "mxfp8") == set(linear.split())
     assert modules(manifest, "nvfp4") == set(experts.split())
-    assert manifest.digest[:12] == DIGESTS[family]
+    assert manifest.digest[:12] in DIGESTS[family].split()
     assert [index for indices in manifest.layers.values() for index in indices] == list(range(len(manifest.entries)))
 
 
@@ -127,8 +127,10 @@ def test_fusion_groups():
 @pytest.mark.parametrize(("stated", "computed"), [("float32", torch.bfloat16), ("float16", torch.float16)])
 def test_dtypes(stated, computed):
     entries = Manifest.resolve(tiny_config("deepseek_v3", dtype=stated), RECIPE).entries
+    kept = {"e_score_correction_bias"}
+    kept |= {"weight"} if "gate.weight" in transformers.DeepseekV3ForCausalLM._keep_in_fp32_modules_strict else set()
     assert {entry.name: entry.dtype for entry in entries if entry.dtype != computed} == {
-        "model.layers.1.mlp.gate.e_score_correction_bias": torch.float32
+        f"model.layers.1.mlp.gate.{name}": torch.float32 for name in kept
     }
 
 

@@ -161,6 +161,8 @@ def test_a_sync_between_forward_and_backward_leaves_the_recomputation_alone(fold
     assert not torch.equal(logprobs(model, tokens()), logprobs(plain, tokens()))
 
 
+# The `kernels` package, which transformers installs, sets a global in each attention layer.
+@torch._dynamo.config.patch(skip_fwd_side_effects_in_bwd_under_checkpoint=True)
 @pytest.mark.parametrize("checkpointing", [False, True])
 def test_one_compiled_graph_rounds_observes_and_saves_no_rounded_weight(checkpointing):
     torch._dynamo.reset()

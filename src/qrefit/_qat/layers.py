@@ -15,8 +15,8 @@ from qrefit._errors import QrefitError
 from qrefit._qat.recompute import recomputing, would_be_kept
 from qrefit._qat.weights import Weight
 
-# These pass the down projection's input through a method of the module.
-_OPEN_IMPLEMENTATIONS = ("grouped_mm", "batched_mm")
+# These pass the down projection's input through a method of the module. `auto` picks one of the others.
+_OPEN_IMPLEMENTATIONS = ("grouped_mm", "batched_mm", "auto")
 
 
 class _View:
@@ -62,7 +62,7 @@ class QuantizedExperts(QuantizedForward):
         between = "_apply_gate" if module.has_gate else "act_fn"
         forward: Callable[..., torch.Tensor] = type(module).forward
         down = self.weights.get("down_proj")
-        if down is not None and down.activations:
+        if down is not None and down.input_rule:
             activate = getattr(module, between)
             values = {**values, between: lambda inner: down.round_input(activate(inner))}
             implementation = module.config._experts_implementation
@@ -87,6 +87,8 @@ def _expert_by_expert(
         ranks, tokens = torch.where(top_k_index.t() == expert)
         biases = [getattr(experts, f"{name}_bias")[expert] if experts.has_bias else None for name in (up, "down_proj")]
         inner = activate(F.linear(hidden_states[tokens], ups[expert], biases[0]))
-        weighted = F.linear(inner, downs[expert], biases[1]) * top_k_weights[tokens, ranks, None]
-        total.index_add_(0, tokens, weighted.to(total.dtype))
+        output = F.linear(inner, downs[expert], biases[1])
+        if getattr(experts, "has_post_expert_norm", False):
+            output = experts._apply_post_expert_norm(output, torch.full_like(tokens, expert))
+        total.index_add_(0, tokens, (output * top_k_weights[tokens, ranks, None]).to(total.dtype))
     return total
