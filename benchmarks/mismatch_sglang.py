@@ -22,7 +22,6 @@ from dataclasses import replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from threading import Lock
-from unittest.mock import patch
 
 import mismatch_operations as operations
 import torch
@@ -81,13 +80,6 @@ class Server:
         self._process.wait()
 
 
-def with_float_scales(x: torch.Tensor, *_: object) -> torch.Tensor:
-    """Activations as block FP8 kernels round them when given MXFP8's blocks: the scale is `amax / 448`, unrounded."""
-    blocks = x.float().unflatten(-1, (-1, 32))
-    amax = blocks.abs().amax(-1, keepdim=True).clamp(min=1e-10)
-    return ((blocks * (448 / amax)).to(torch.float8_e4m3fn).float() * (amax / 448)).flatten(-2).to(x.dtype)
-
-
 def measure(servers: list[Server], options: argparse.Namespace) -> bool:
     # The servers are starting while these are imported.
     from qrefit._cli.reporting import out
@@ -113,13 +105,11 @@ def measure(servers: list[Server], options: argparse.Namespace) -> bool:
         sample_server(server.url, None, prefill, model.config.num_hidden_layers)
         with lock:
             examine(server.name, server, rollout)
-            if recipe.linear:
-                examine(
-                    f"{server.name}, weights only", server, replace(rollout, recipe=replace(recipe, activations=False))
-                )
-            if recipe.linear == "mxfp8":
-                with patch("qrefit._kernels.fake_quantize_input", with_float_scales):
-                    examine(f"{server.name}, float scales", server, rollout)
+            others = {"weights only": False} if recipe.linear else {}
+            others |= {"MX scales": True} if recipe.activations == "float_scales" else {}
+            for label, activations in others.items():
+                other = replace(rollout, recipe=replace(recipe, activations=activations))
+                examine(f"{server.name}, {label}", server, other)
         print(f"{server.name} is done after {time.monotonic() - started:.0f} s", flush=True)
 
     def examine(name: str, server: Server, rollout: Rollout) -> None:

@@ -1,6 +1,7 @@
 """`launch_args` with no SGLang. tests/sglang checks the same arguments against the real one."""
 
 import json
+from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
@@ -93,7 +94,8 @@ def test_picks_the_form_and_the_back_ends(launch, recipe, capability, version, m
     assert overrides(arguments)["quantization_config"]["quant_method"] == method
     assert backends(arguments) == expected
     as_fp8 = recipe is MXFP8 and method == "fp8"
-    assert settings(arguments) == Settings(recipe, Manifest.resolve(QWEN, recipe).digest, as_fp8, False, weight_only)
+    served = replace(recipe, activations="float_scales") if as_fp8 else recipe
+    assert settings(arguments) == Settings(served, Manifest.resolve(QWEN, recipe).digest, as_fp8, False, weight_only)
 
 
 def test_an_unquantized_engine_gets_the_plugin_and_nothing_else(launch, tmp_path):
@@ -178,6 +180,13 @@ def test_compressed_mxfp8_becomes_native_from_an_override_or_the_checkpoint(laun
         assert settings(arguments).digest == Manifest.resolve(QWEN, MXFP8).digest
         assert "quantization" not in arguments
     assert (settings(overridden).prequantized, settings(stored).prequantized) == (False, True)
+
+
+@pytest.mark.parametrize("asked", [True, "float_scales"])
+@pytest.mark.parametrize(("gpu", "served"), [(HOPPER, "float_scales"), (BLACKWELL, True)])
+def test_the_engines_recipe_says_how_its_mxfp8_kernel_scales_activations(launch, asked, gpu, served):
+    found = settings(launch(Recipe("mxfp8", "mxfp8", activations=asked), gpu))
+    assert (found.recipe.activations, found.digest) == (served, Manifest.resolve(QWEN, MXFP8).digest)
 
 
 def test_a_stored_mxfp4_configuration_means_the_default_recipe(launch):
@@ -277,6 +286,9 @@ REFUSED = [
     (None, {"speculative_algorithm": "EAGLE"}, "draft model"),
     (None, {"lora_paths": ["adapter"]}, "LoRA"),
     (None, {"enable_eplb": True}, "EPLB"),
+    (None, {"enable_hierarchical_cache": True, "hicache_storage_backend": "file"}, "hicache_storage_backend"),
+    (None, {"enable_lmcache": True}, "KV cache outside"),
+    (None, {"disaggregation_mode": "decode"}, "disaggregated"),
     (None, {"cpu_offload_gb": 4}, "offload"),
     (None, {"weight_cache_mode": "client"}, "IPC weight cache"),
     (None, {"load_format": "sharded_state"}, "sharded_state"),

@@ -87,13 +87,14 @@ def test_properties(name, rule, rows, blocks, seed, shift):
     assert (values - weight).abs().max() <= bound * weight.abs().max()
 
 
-def test_fp8_activations_have_a_scale_for_each_128_of_a_token():
-    x = weights(5, 200).float()
-    for left in (0, 128):
-        group = x[:, left : left + 128]
+@pytest.mark.parametrize(("name", "width", "cols"), [("fp8", 128, 200), ("mxfp8", 32, 64)])
+def test_activations_with_float_scales(name, width, cols):
+    x = weights(5, cols).float()
+    for left in (0, width):
+        group = x[:, left : left + width]
         amax = group.abs().amax(1, keepdim=True)
         expected = nearest(group * (torch.tensor(448.0) / amax), E4M3) * (amax * (1 / 448))
-        assert_same_bits(FORMATS["fp8"].fake_quantize_input(x)[:, left : left + 128], expected)
+        assert_same_bits(FORMATS[name].fake_quantize_input(x, rule="amax")[:, left : left + width], expected)
 
 
 def test_mxfp4_weights_take_mxfp8_activations():

@@ -19,6 +19,7 @@ from tests.kernels.inputs import (
 )
 
 INPUT_RULES = [("fp8", None), ("fp8", "round_up"), ("mxfp8", None), ("mxfp4", "even"), ("nvfp4", None)]
+INPUT_RULES += [("mxfp8", "amax")]
 VIEWS = {
     "transposed": lambda w: w.transpose(1, 2),
     "some rows": lambda w: w[:, 32:],

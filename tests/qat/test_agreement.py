@@ -31,6 +31,15 @@ def test_every_format(folder_of, format, activations):
     assert_agrees(tiny_model("qwen3_moe", 1), folder_of("qwen3_moe"), Recipe(format, format, activations=activations))
 
 
+def test_float_scales_change_the_activations_and_no_weight(folder_of):
+    model, recipe = tiny_model("qwen3_moe", 1), Recipe("mxfp8", "mxfp8", activations=" Float_Scales")
+    assert_agrees(model, folder_of("qwen3_moe"), recipe)
+    engine = EmbeddedEngine(folder_of("qwen3_moe"), Recipe("mxfp8", "mxfp8"), device="cpu")
+    with qrefit.connect(engine, recipe) as link, pytest.warns(UserWarning, match="Use activations=True"):
+        link.sync(model)
+    assert not torch.equal(logprobs(model, tokens()), engine.logprobs(tokens()))
+
+
 @pytest.mark.parametrize("family", FAMILIES)
 def test_every_family(folder_of, family):
     moe = None if family in ("llama", "qwen3") else "nvfp4"

@@ -76,7 +76,7 @@ class Dialect:
         format = moe or linear
         if format is None:
             return None
-        layers = Layers(linear, moe, manifest.recipe.activations, unquantized_modules(manifest))
+        layers = Layers(linear, moe, bool(manifest.recipe.activations), unquantized_modules(manifest))
         return self.spelling(format).config(layers)
 
 

@@ -79,7 +79,7 @@ class Format(ABC):
     ) -> torch.Tensor:
         """Activations `[..., K]` as this format's matrix kernels round them. NaN or infinity turns its block to NaN.
 
-        `input_scale` is NVFP4's static multiplier, one for all rows or one for each. `rule` is the weights' scale rule.
+        `input_scale` is NVFP4's static multiplier, one for all rows or one for each. `rule` is the inputs' scale rule.
         """
 
     def fake_quantize(self, weight: torch.Tensor, rule: str, amax: torch.Tensor | None = None) -> torch.Tensor:

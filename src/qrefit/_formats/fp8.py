@@ -9,6 +9,20 @@ SMALLEST_SCALE = 2.0**-126
 SMALLEST_INPUT_AMAX = 1e-10  # As in SGLang's per-token-group kernels.
 
 
+def round_groups(x: torch.Tensor, width: int, rule: str | None) -> torch.Tensor:
+    """Activations as block FP8 kernels round them, with a scale for each `width` values of a token."""
+    rows = x.unsqueeze(-2)
+    blocks = to_blocks(rows, (1, width))
+    largest = block_amax(blocks).clamp(min=SMALLEST_INPUT_AMAX)
+    if rule == "round_up":
+        scale = power_of_two(E4M3.scale_exponent(largest, rule))
+        multiplier = 1 / scale
+    else:
+        scale, multiplier = largest * (1 / 448), torch.full_like(largest, 448) / largest
+    values = E4M3.round(blocks * per_block(multiplier)) * per_block(scale)
+    return from_blocks(spread_nan(values, largest), rows.shape).squeeze(-2).to(x.dtype)
+
+
 class BlockFP8(Format):
     """The scale is `amax / 448`, or the next power of two under the rule `round_up`."""
 
@@ -25,16 +39,7 @@ class BlockFP8(Format):
     def fake_quantize_input(
         self, x: torch.Tensor, input_scale: torch.Tensor | float | None = None, rule: str | None = None
     ) -> torch.Tensor:
-        rows = x.unsqueeze(-2)
-        blocks = to_blocks(rows, (1, self.block[1]))
-        largest = block_amax(blocks).clamp(min=SMALLEST_INPUT_AMAX)
-        if rule == "round_up":
-            scale = power_of_two(E4M3.scale_exponent(largest, rule))
-            multiplier = 1 / scale
-        else:
-            scale, multiplier = largest * (1 / 448), torch.full_like(largest, 448) / largest
-        values = E4M3.round(blocks * per_block(multiplier)) * per_block(scale)
-        return from_blocks(spread_nan(values, largest), rows.shape).squeeze(-2).to(x.dtype)
+        return round_groups(x, self.block[1], rule)
 
 
 FP8 = BlockFP8("fp8", E4M3, (128, 128), torch.float32, ("amax", "round_up"), ragged=True)

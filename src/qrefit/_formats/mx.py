@@ -4,6 +4,7 @@ import torch
 
 from qrefit._formats.elements import E2M1, E4M3, power_of_two
 from qrefit._formats.format import Format, QuantizedTensor, block_amax, from_blocks, per_block, to_blocks
+from qrefit._formats.fp8 import round_groups
 
 
 def multiplier_at_zero(rule: str) -> float:
@@ -31,7 +32,9 @@ class Microscaling(Format):
     def fake_quantize_input(
         self, x: torch.Tensor, input_scale: torch.Tensor | float | None = None, rule: str | None = None
     ) -> torch.Tensor:
-        # Kernels for either kind of weight take MXFP8 activations, and always round their scales up.
+        if rule == "amax":  # A block FP8 kernel that is given MXFP8's blocks.
+            return round_groups(x, self.block[1], rule)
+        # MX kernels take MXFP8 activations with either kind of weight, and always round their scales up.
         return MXFP8.fake_quantize(x.unsqueeze(-2), "round_up").squeeze(-2).to(x.dtype)
 
 

@@ -33,6 +33,6 @@ def weight_step(op: Op, dtype: torch.dtype, format: str, rule: str = "amax") -> 
 
 @functools.cache
 def input_step(dtype: torch.dtype, format: str, rule: str | None) -> Step:
-    if format in ("mxfp8", "mxfp4"):
+    if format in ("mxfp8", "mxfp4") and rule != "amax":
         return weight_step("fake", dtype, "mxfp8", "round_up")
     return weight_step("input", dtype, format, rule or "amax")._replace(width=FORMATS[format].block[1])

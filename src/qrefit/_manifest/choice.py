@@ -104,7 +104,8 @@ class Chooser:
             rule=recipe._rule(format) if format else None,
             frozen=frozen is not None,
             reason=reason,
-            activations=recipe.activations or format is None,
+            activations=bool(recipe.activations) or format is None,
+            input_rule=recipe._input_rule(format) if format else None,
         )
 
     def check_qat(self) -> None:

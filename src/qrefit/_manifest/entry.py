@@ -50,6 +50,7 @@ class Entry:
     frozen: bool = False
     reason: str = ""  # Why it has this format, or none.
     activations: bool = True  # False where the recipe asks for weight-only kernels.
+    input_rule: str | None = None  # The activations' scale rule. It changes no stored byte, so it is in no digest.
 
     def member_name(self, index: int) -> str:
         return self.name.replace(EXPERT, str(index))

@@ -136,7 +136,8 @@ class Manifest:
         kinds: dict[tuple[Any, ...], int] = {}
         rows = []
         for e in self.entries:
-            kind = (e.shape, _shown(e.dtype), e.count, e.role, e.format, e.rule, e.frozen, e.reason, e.activations)
+            choice = e.format, e.rule, e.frozen, e.reason, e.activations, e.input_rule
+            kind = (e.shape, _shown(e.dtype), e.count, e.role, *choice)
             rows.append([e.name, e.layer, e.group, kinds.setdefault(kind, len(kinds))])
         return {
             "version": _VERSION,

@@ -31,7 +31,7 @@ class Weight:
     rule: str
     dtype: torch.dtype
     shards: int
-    activations: bool
+    input_rule: str | None  # None leaves activations alone.
     fusion: "Fusion"
     site: Site | None = None
     last_amax: torch.Tensor | None = None
@@ -81,7 +81,7 @@ class Weight:
         return value, Recomputed(self.name, again, [master, *adapters.factors(deltas)])
 
     def round_input(self, x: torch.Tensor) -> torch.Tensor:
-        return round_input(x, self.format, self.rule, self.site) if self.activations else x
+        return round_input(x, self.format, self.input_rule, self.site) if self.input_rule else x
 
 
 @dataclass(eq=False, repr=False)

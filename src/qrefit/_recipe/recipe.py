@@ -3,13 +3,14 @@
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
-from typing import Any
+from typing import Any, Final, Literal
 
 from qrefit._errors import RecipeError
 from qrefit._formats import FORMATS
 from qrefit._recipe.files import read_settings
 from qrefit._recipe.patterns import checked_patterns
 
+FLOAT_SCALES: Final = "float_scales"
 _FULL_PRECISION = ("", "none", "null", "bf16", "bfloat16")
 
 
@@ -22,7 +23,8 @@ class Recipe:
         moe: The format of the routed experts.
         ignore: Layers that stay in full precision: `re:` expressions, globs, or whole dotted name components.
         scale_rule: `floor`, `round_up` or `even`, for those of the two formats that have that rule.
-        activations: False for weight-only kernels.
+        activations: False for weight-only kernels. `"float_scales"` for MXFP8 on a block FP8 kernel, which does not
+            round the scales of activations to powers of two.
         frozen: Patterns for the tensors that the trainer never sends. They keep the checkpoint's values.
     """
 
@@ -31,7 +33,7 @@ class Recipe:
     ignore: Sequence[str] = ()
     _: KW_ONLY
     scale_rule: str | None = None
-    activations: bool = True
+    activations: bool | Literal["float_scales"] = True
     frozen: Sequence[str] = ()
     # What a verl file's `qat` block covers. Only a model can tell whether that is what the rollout covers.
     _qat: "Recipe | None" = field(default=None, init=False, repr=False, compare=False)
@@ -41,8 +43,12 @@ class Recipe:
             object.__setattr__(self, setting, _checked_format(setting, getattr(self, setting)))
         for setting in ("ignore", "frozen"):
             object.__setattr__(self, setting, checked_patterns(setting, getattr(self, setting)))
-        if not isinstance(self.activations, bool):
-            raise RecipeError(f"`activations` is {self.activations!r}. Write true or false, without quotes.")
+        if isinstance(self.activations, str) and self.activations.strip().lower() == FLOAT_SCALES:
+            object.__setattr__(self, "activations", FLOAT_SCALES)
+        elif not isinstance(self.activations, bool):
+            raise RecipeError(
+                f"`activations` is {repr(self.activations)[:80]}. Write true or false, without quotes, or float_scales."
+            )
         if self.scale_rule is not None:
             object.__setattr__(self, "scale_rule", self._checked_rule())
 
@@ -68,6 +74,10 @@ class Recipe:
     def _rule(self, format: str) -> str:
         """The scale rule of one of the recipe's formats."""
         return FORMATS[format].rule(self.scale_rule if self.scale_rule in FORMATS[format].rules else None)
+
+    def _input_rule(self, format: str) -> str:
+        """The scale rule of that format's activations."""
+        return "amax" if (format, self.activations) == ("mxfp8", FLOAT_SCALES) else self._rule(format)
 
     def _to_dict(self) -> dict[str, Any]:
         settings = {

@@ -125,7 +125,8 @@ class _Tile:
 
         blocks, outer = (stop - first) // self.lanes, None
         amaxes, statics, multipliers, sizes, codes = (scratch + row * SCRATCH_ROW for row in range(SCRATCH_ROWS))
-        if step.format == "nvfp4" and step.op != "input":
+        has_statics = step.format == "nvfp4" and step.op == "input"
+        if step.format == "nvfp4" and not has_statics:
             outer = ((args.amax + self.matrix * 4).load(F32) / (448 * 6)).max(nvfp4.SMALLEST_GLOBAL_SCALE)
             if step.op == "quantize":
                 (args.global_scale + self.matrix * 4).store(outer)
@@ -134,15 +135,17 @@ class _Tile:
             position = first + block * self.lanes
             amax = self._peak(self._magnitudes(position))
             (amaxes + block * 4).store(amax)
-            if step.op == "input":
+            if has_statics:
                 static = (args.amax + position // args.cols * args.tag * 4).load(F32)
                 (statics + block * 4).store(static.max(nvfp4.SMALLEST_GLOBAL_SCALE))
             return peak.max(amax)
 
         def choose_scales(block: Value) -> None:
             amax = (amaxes + block * 4).load(I32, 16)
-            if step.op == "input":
+            if has_statics:
                 multiplier, size, code = _nvfp4_input_scales(amax, (statics + block * 4).load(F32, 16))
+            elif step.op == "input":
+                (size, multiplier), code = self._fp8_factors(amax), amax  # Only quantizing stores a code.
             else:
                 multiplier, size, code = self._mx_scales(amax) if outer is None else _nvfp4_scales(amax, outer)
             for row, values in ((multipliers, multiplier), (sizes, nan_unless_finite(size, amax)), (codes, code)):
@@ -154,7 +157,7 @@ class _Tile:
             if step.op == "quantize":
                 self._scale_address(position).store((codes + offset).load(I32).cast("trunc", I8))
             scaled = self._load(position) * (multipliers + offset).load(F32)
-            second = (statics + offset).load(F32) if step.op == "input" else outer
+            second = (statics + offset).load(F32) if has_statics else outer
             self._finish(position, scaled, (sizes + offset).load(F32), second)
 
         peak = fold(self.zero, blocks, 1, self.no_peak, measure)

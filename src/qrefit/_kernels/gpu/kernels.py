@@ -151,7 +151,7 @@ def _rows(
         tl.atomic_max(pointer(amax_slot, tl.int32, 4) + matrix, bits(amax), sem="relaxed")
     elif OP == "copy":
         _report(bits(amax), fault, tag)
-    elif OP == "input" and FORMAT == "fp8":
+    elif OP == "input" and FORMAT != "nvfp4":
         values = _fp8_input(x, amax, CARRY, NATIVE)
     elif OP == "input":
         # `tag` is the stride of the static scales, which lie at `amax_slot`, one for each row.

@@ -27,7 +27,7 @@ class Projection:
     site: Site | None = None
 
     def round_input(self, x: torch.Tensor) -> torch.Tensor:
-        return round_input(x, self.shard.format.name, self.shard.rule, self.site) if self.activations else x
+        return round_input(x, self.shard.format.name, self.shard.input_rule, self.site) if self.activations else x
 
     @property
     def is_unfused(self) -> bool:

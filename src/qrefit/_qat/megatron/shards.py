@@ -41,7 +41,7 @@ class Shard:
         self.entries = [entry for entry, _ in quantized]
         first = self.entries[0]
         self.format: Format = FORMATS[str(first.format)]
-        self.rule, self.dtype = str(first.rule), first.dtype
+        self.rule, self.input_rule, self.dtype = str(first.rule), str(first.input_rule), first.dtype
         self.units = list(dict.fromkeys(entry.group or entry.name for entry in self.entries))
         # Other modules' shards with which this one shares its global scale.
         self.mates: list[Shard] = []
@@ -94,7 +94,7 @@ class Shard:
         return list(amax.unbind())
 
     def _own_amax(self) -> torch.Tensor:
-        found = []
+        found: list[torch.Tensor] = []
         for master in self.linear.masters():
             matrices = self.linear.matrices(master.detach()).contiguous()
             largest: dict[str, torch.Tensor] = {}

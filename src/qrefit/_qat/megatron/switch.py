@@ -30,7 +30,7 @@ def enable(model: Any, recipe: Recipe, weight_only: Collection[str], config: Any
     for layer in layers if wanted else ():
         internals.check_settings(layer.config)
     shards = [Shard(found) for found in match(layers, recipe, config)]
-    projections = [Projection(shard, recipe.activations and shard.format.name not in formats) for shard in shards]
+    projections = [Projection(each, bool(recipe.activations) and each.format.name not in formats) for each in shards]
     forwards = _forwards(projections)
     total = max((layer.config.num_layers for layer in layers), default=0)
     if wanted and not shards and len(layers) == total > 0:

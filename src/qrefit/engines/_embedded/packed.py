@@ -30,7 +30,7 @@ class Method:
     """How a `Packed` is multiplied. As in serving engines, some of what the kernel reads is here, in no parameter."""
 
     format: str
-    rule: str | None
+    input_rule: str | None
     activations: bool
     global_scale: torch.Tensor | None = None  # [count, shards]
     input_scale: torch.Tensor | None = None  # One for all shards and all experts: the largest.
@@ -38,7 +38,7 @@ class Method:
     def round_input(self, x: torch.Tensor) -> torch.Tensor:
         if not self.activations:
             return x
-        return _kernels.fake_quantize_input(x, FORMATS[self.format], self.input_scale, self.rule)
+        return _kernels.fake_quantize_input(x, FORMATS[self.format], self.input_scale, self.input_rule)
 
 
 class Packed(nn.Module):
@@ -47,7 +47,7 @@ class Packed(nn.Module):
     def __init__(self, entries: Sequence[Entry], device: torch.device) -> None:
         super().__init__()
         first = entries[0]
-        self.method = Method(str(first.format), first.rule, first.activations)
+        self.method = Method(str(first.format), first.input_rule, first.activations)
         self.processed = False
         self._dtype = first.dtype
         self._parts = {part.name: part for part in first.parts}

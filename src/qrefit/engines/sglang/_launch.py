@@ -12,6 +12,7 @@ from qrefit._errors import RecipeError
 from qrefit._manifest import Manifest
 from qrefit._manifest.locate import model_config
 from qrefit._recipe import Recipe
+from qrefit._recipe.recipe import FLOAT_SCALES
 from qrefit.engines.sglang._backends import choose_backends
 from qrefit.engines.sglang._configuration import (
     METHODS,
@@ -91,10 +92,14 @@ def launch_args(
 
     target = find_target(version, capability, arguments.get("device"), quantized=bool(formats))
     refuse_cut_blocks(manifest.entries, manifest.config or {}, arguments)
-    backends = choose_backends(manifest.entries, target, arguments, activations=manifest.recipe.activations)
+    backends = choose_backends(manifest.entries, target, arguments, activations=bool(manifest.recipe.activations))
     check_model(manifest, target, mxfp8_as_fp8=backends.mxfp8_as_fp8)
     if backends.rounds_fp8_scales:
         manifest = _with_power_of_two_scales(manifest, target)
+    if manifest.recipe.activations and "mxfp8" in formats:
+        # The link reports this recipe, so that QAT can round activations as this engine's kernel does.
+        rounding: Any = FLOAT_SCALES if backends.mxfp8_as_fp8 else True
+        manifest = apply_stated(manifest, replace(manifest.recipe, activations=rounding))
 
     if quantization := quantization_config(manifest, SGLangDialect(mxfp8_as_fp8=backends.mxfp8_as_fp8)):
         overrides[QUANTIZATION] = quantization
