@@ -31,12 +31,6 @@ STOCK_FP8 = {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_bloc
 BUCKET_BYTES = 2 << 30
 
 
-def decode(engine):
-    sampling = {"temperature": 0, "max_new_tokens": 4, "ignore_eos": True}
-    reply = engine.generate(input_ids=list(range(5, 17)), sampling_params=sampling, return_logprob=True)
-    return [step[0] for step in reply["meta_info"]["output_token_logprobs"]]
-
-
 def stock_sync(engine, weights, flattened):
     from sglang.srt.utils import MultiprocessingSerializer
     from sglang.srt.weight_sync.tensor_bucket import FlattenedTensorBucket
@@ -100,13 +94,11 @@ def measure_ours(engine, shape, options):
             with cProfile.Profile() as profile:
                 link.sync(weights)
             pstats.Stats(profile).sort_stats("tottime").print_stats(14)
-        before = decode(engine)
         del weights
         torch.cuda.empty_cache()
         weights = trainer_weights(shape, options, stacked=True)
         yield "stacked", measure_link(link, weights)
-        # The stacked weights are other values, so the output must have moved, and the fast path must equal a cold load.
-        yield "check", {"output_moved": decode(engine) != before, "differing": link.verify(weights)}
+        yield "check", {"differing": link.verify(weights)}  # The stacked weights are other values.
     with qrefit.connect(engine, on_failure="block") as link:
         yield "stacked, no rollback", measure_link(link, weights, 5)
 

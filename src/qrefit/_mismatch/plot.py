@@ -25,7 +25,7 @@ def check_plot(file: Path) -> None:
     try:
         import matplotlib  # noqa: F401
     except ImportError:
-        raise QrefitError("--plot needs matplotlib. Install it with `pip install 'qrefit[plot]'`.") from None
+        raise QrefitError("--plot needs matplotlib. Install it with `pip install matplotlib`.") from None
 
 
 def draw(file: Path, title: str, floor: "Result", results: Sequence["Result"], layers: Sequence["Layer"] = ()) -> None:

@@ -1,5 +1,6 @@
 """The kernels for `compare`. One dense pass marks changed bytes, a bit each. A sparse one collects them."""
 
+import functools
 from collections.abc import Sequence
 
 import torch
@@ -9,7 +10,7 @@ import triton.language as tl
 from qrefit._kernels.compare import DIGEST_WORDS, Changes, Limit, digest_keys
 
 MARKS = 256  # 32-bit words of marks in a tile.
-DIGEST_BLOCKS = 8
+DIGEST_BLOCKS = 4
 
 
 @triton.jit
@@ -79,7 +80,15 @@ def _sums(source, keys, sums, words, WORDS: tl.constexpr, BLOCKS: tl.constexpr):
     block, place = tl.program_id(0).to(tl.int64) * BLOCKS + tl.arange(0, BLOCKS), tl.arange(0, WORDS)[None, :]
     word = block[:, None] * WORDS + place
     values = tl.load(source + word, word < words, other=0).to(tl.uint32, bitcast=True).to(tl.int64)
-    tl.store(sums + block, tl.sum(values * tl.load(keys + place), 1), block * WORDS < words)
+    low = tl.load(keys + place).to(tl.uint32, bitcast=True).to(tl.int64)
+    key = low | (tl.load(keys + WORDS + place).to(tl.int64) << 32)
+    tl.store(sums + block, tl.sum(values * key, 1), block * WORDS < words)
+
+
+@functools.cache
+def _key_halves(device: torch.device) -> torch.Tensor:
+    """Halves are as wide as the words, so that both load in one layout and nothing passes through shared memory."""
+    return digest_keys(device).view(torch.int32).view(-1, 2).T.contiguous()
 
 
 def launch_block_sums(buffer: torch.Tensor) -> torch.Tensor:
@@ -87,6 +96,6 @@ def launch_block_sums(buffer: torch.Tensor) -> torch.Tensor:
     sums = buffer.new_empty(triton.cdiv(len(words), DIGEST_WORDS), dtype=torch.int64)
     with torch.cuda.device_of(buffer):
         _sums[(triton.cdiv(len(sums), DIGEST_BLOCKS),)](
-            words, digest_keys(buffer.device), sums, len(words), DIGEST_WORDS, DIGEST_BLOCKS, num_warps=8
+            words, _key_halves(buffer.device), sums, len(words), DIGEST_WORDS, DIGEST_BLOCKS, num_warps=2
         )
     return sums.view(torch.uint8)
