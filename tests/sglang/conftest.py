@@ -23,10 +23,10 @@ def checkpoints(tmp_path_factory):
     from tests.sglang import tiny_models
 
     @functools.cache
-    def save(family):
+    def save(family, **options):
         folders = [tmp_path_factory.mktemp(f"{family}-{name}") for name in "ab"]
         for seed, folder in enumerate(folders):
-            tiny_models.build(getattr(tiny_models, family), seed).save_pretrained(folder)
+            tiny_models.build(getattr(tiny_models, family), seed, **options).save_pretrained(folder)
         return folders
 
     return save

@@ -78,12 +78,12 @@ class Server:
 
     @contextlib.contextmanager
     def fault(self, name):
-        """Arms one of the faults that tests/sglang/faults plants in the schedulers."""
+        """Arms one of the faults that tests/sglang/faults plants in the schedulers. It strikes once."""
         (self.folder / name).touch()
         try:
             yield
         finally:
-            (self.folder / name).unlink()
+            (self.folder / name).unlink(missing_ok=True)
 
 
 @contextlib.contextmanager

@@ -10,7 +10,7 @@ from tests.sglang.harness import OLD
 
 
 def test_a_server_is_measured_under_its_recipe_and_keeps_its_weights_unless_asked(checkpoints, tmp_path):
-    served, other = checkpoints("qwen3_moe")
+    served, other = checkpoints("qwen3_moe", loud_experts=True)
     prompts = tmp_path / "prompts.jsonl"
     prompts.write_text("".join(json.dumps({"input_ids": list(range(n + 3, 2 * n + 6))}) + "\n" for n in range(8)))
     with servers.running(servers.qrefit_serve(served, *([] if OLD else ["--moe", "mxfp4"])), tmp_path) as server:

@@ -65,7 +65,7 @@ class Job:
 
 @pytest.fixture(scope="module")
 def models():
-    return [tiny_models.build(tiny_models.qwen3_moe, seed) for seed in range(2)]
+    return [tiny_models.build(tiny_models.qwen3_moe, seed, loud_experts=True) for seed in range(2)]
 
 
 @pytest.fixture(scope="module")

@@ -51,8 +51,11 @@ def mixtral():
     return transformers.MixtralForCausalLM(transformers.MixtralConfig(**COMMON, **HEADS, num_local_experts=4))
 
 
-def build(family, seed):
-    """Every tensor depends on the seed, norms and router biases too, but for the vision tower's."""
+def build(family, seed, loud_experts=False):
+    """Every tensor depends on the seed, norms and router biases too, but for the vision tower's.
+
+    Norms near zero keep a change of routing from moving the output much. `loud_experts` is for when it should.
+    """
     torch.manual_seed(0)
     model = family().bfloat16()
     model.config.architectures = [type(model).__name__]
@@ -61,4 +64,6 @@ def build(family, seed):
     for name, tensor in model.state_dict().items():
         if ".visual." not in name:
             tensor.normal_(std=0.05 * (1 + seed))
+        if loud_experts and "post_attention_layernorm" in name:
+            tensor += 1
     return model

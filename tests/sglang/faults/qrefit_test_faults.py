@@ -16,8 +16,9 @@ def register():
 
     def failing_refit(self, image):
         refit(self, image)
-        armed = Path(os.environ["QREFIT_TEST_FAULTS"], f"rank-{torch.distributed.get_rank()}").exists()
-        if armed and self.site.name == "model.layers.1":
+        armed = Path(os.environ["QREFIT_TEST_FAULTS"], f"rank-{torch.distributed.get_rank()}")
+        if armed.exists() and self.site.name == "model.layers.1":
+            armed.unlink()  # A rollback from an image comes this way too.
             raise RuntimeError("injected")
 
     def wipe(self, tag):

@@ -1,8 +1,8 @@
 """qrefit's quantization kernels beside a copy, verl's FP8 kernel and torchao, in one run.
 
     pip install torchao && pip install --no-deps verl==0.9.1
-    python benchmarks/kernels.py            # on the GPU, against compiled torchao and verl
-    python benchmarks/kernels.py --cpu      # against eager torchao
+    python benchmarks/quantize.py            # on the GPU, against compiled torchao and verl
+    python benchmarks/quantize.py --cpu      # against eager torchao
 
 Exits with 1 if a target is missed.
 """
