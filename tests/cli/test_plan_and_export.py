@@ -4,6 +4,7 @@ import pytest
 from safetensors.torch import load_file
 from typer.testing import CliRunner
 
+import qrefit
 from qrefit._cli import app
 from tests.tiny_models import FAMILIES, tiny_config, tiny_model
 
@@ -22,6 +23,20 @@ def test_the_plan_needs_only_the_configuration_and_names_each_tensor_once(family
     groups = json.loads(run("plan", tmp_path, "--linear", "fp8", "--moe", "nvfp4", "--json").stdout)["groups"]
     names = [name for group in groups for name in group["names"]]
     assert len(groups) <= 12 and len(names) == len(set(names)) > 100
+
+
+def test_the_plans_memory_is_what_a_delta_link_holds(tmp_path):
+    model = tiny_model("qwen3_moe")
+    model.save_pretrained(tmp_path)
+    costs = {
+        cost["mode"]: cost for cost in json.loads(run("plan", tmp_path, "--moe", "mxfp4", "--json").stdout)["memory"]
+    }
+    engine = qrefit.EmbeddedEngine(tmp_path, qrefit.Recipe(moe="mxfp4"), device="cpu")
+    with qrefit.connect(engine, delta=True) as link:
+        link.sync(model)
+        image, buffer = len(link._stage._image.bytes), link._channel.buffers.size
+    assert costs["delta"]["engine_bytes"] == len(engine._qrefit._rank._keeper.image.bytes)
+    assert costs["delta"]["trainer_bytes"] == image + 2 * buffer and costs["block"]["engine_bytes"] == 0
 
 
 def test_the_plan_groups_alike_layers_and_prints_patterns_as_text(tmp_path):

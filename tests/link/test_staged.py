@@ -11,6 +11,7 @@ from safetensors.torch import save_file
 
 import qrefit
 from qrefit._bench.model import Shape
+from qrefit._link import staged
 from qrefit._receiver.layer import Layer
 from qrefit._receiver.receiver import Receiver
 from qrefit._transport import delta
@@ -101,6 +102,22 @@ def test_a_callback_does_not_conclude_a_sync_in_the_background(engine, monkeypat
         asked.wait()
         assert threads == []
     assert threads == [threading.current_thread()]
+
+
+def test_an_image_that_the_trainers_gpu_cannot_hold(engine, monkeypatch):
+    def image(manifest, device, chunk_bytes, make=staged.SenderImage):
+        if device.type == "cuda":
+            raise torch.OutOfMemoryError("full")
+        return make(manifest, device, chunk_bytes)
+
+    monkeypatch.setattr(staged, "SenderImage", image)
+    with qrefit.connect(engine, staged=True, image_on="gpu") as strict, qrefit.connect(engine, staged=True) as link:
+        strict._channel.gpu = link._channel.gpu = torch.device("cuda", 0)
+        with pytest.raises(qrefit.SyncError, match=r"OutOfMemoryError.*still serves version 0"):
+            strict.sync(refit.weights(1))
+        with pytest.warns(UserWarning, match="goes to the host"):
+            link.sync(refit.weights(1))
+    assert serves(engine, 1)
 
 
 def test_an_engine_that_is_behind_gets_all_of_the_image_unasked(engine):

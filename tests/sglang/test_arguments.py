@@ -88,7 +88,9 @@ def test_refused_features_go_by_sglangs_names_and_are_off_by_default():
 
     defaults = ServerArgs(model_path="dummy")
     harmless = {name: values for feature in FEATURES for name, values in feature.harmless.items()}
-    only_other = {"attn_dp_size", "weight_cache_mode", "startup_weight_load_mode"} if OLD else {"torchao_config"}
+    newer = {"attn_dp_size", "weight_cache_mode", "startup_weight_load_mode"}
+    newer |= {"enable_flexkv", "enable_unified_cache_external_linker"}
+    only_other = newer if OLD else {"torchao_config"}
     assert {name for name in harmless if not hasattr(defaults, name)} == only_other
     assert not [name for name, values in harmless.items() if getattr(defaults, name, None) not in (None, *values)]
 

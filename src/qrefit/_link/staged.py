@@ -1,6 +1,7 @@
 """A staged or delta sync: the weights go into the sender's image, and the image goes to the engines afterwards."""
 
 import itertools
+import warnings
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -26,11 +27,19 @@ class Stage:
         self._manifest, self.place, self._deltas = manifest, place, deltas
         self._image: SenderImage | None = None
 
+    def _new_image(self, chunk_bytes: int, gpu: torch.device | None) -> SenderImage:
+        if gpu is not None and self.place != "host":
+            try:
+                return SenderImage(self._manifest, gpu, chunk_bytes)
+            except torch.OutOfMemoryError:
+                if self.place == "gpu":
+                    raise
+                warnings.warn("The trainer's GPU has no room for the image, so it goes to the host.", stacklevel=2)
+        return SenderImage(self._manifest, torch.device("cpu"), chunk_bytes)
+
     def fill(self, sender: Sender, weights: Any, gpu: torch.device | None) -> SenderImage:
-        image, budget = self._image, self._bucket_bytes or HOST_BUCKET_BYTES
-        if image is None:
-            device = gpu if gpu is not None and self.place != "host" else torch.device("cpu")
-            image = SenderImage(self._manifest, device, min(sender.buffer_size(budget), _MAX_CHUNK_BYTES))
+        budget = self._bucket_bytes or HOST_BUCKET_BYTES
+        image = self._image or self._new_image(min(sender.buffer_size(budget), _MAX_CHUNK_BYTES), gpu)
         self._image = image if self._deltas else None
         size = sender.buffer_size(self._bucket_bytes or GPU_BUCKET_BYTES if image.bytes.is_cuda else budget)
         image.update(sender.buckets(weights, itertools.repeat(image.bytes.new_empty(size)), budget))

@@ -7,6 +7,7 @@ sees those, and calling one raises, so no kernel is ever faked.
 
 import builtins
 import importlib.machinery
+import importlib.metadata
 import importlib.util
 import os
 import re
@@ -125,6 +126,9 @@ class Finder:
 def install():
     for name, value in ENVIRONMENT.items():
         os.environ.setdefault(name, value)
+    if importlib.metadata.version("sglang").startswith("0."):
+        # Unused, but by default 10,000 above the server's port, which is refused for the highest free ports.
+        os.environ.setdefault("SGLANG_GRPC_PORT", "1")
     # Without cached bytecode, each process of an engine spends most of its start compiling.
     sys.dont_write_bytecode = False
     sys.meta_path.insert(0, Finder())
