@@ -11,6 +11,7 @@ import argparse
 import itertools
 import os
 import socket
+import stat
 import struct
 import tempfile
 import time
@@ -34,8 +35,11 @@ _BYTES_RECEIVED = 128  # Where `tcpi_bytes_received` is in Linux's `struct tcp_i
 def received():
     total = 0
     for descriptor in map(int, os.listdir("/proc/self/fd")):
-        with suppress(OSError), socket.fromfd(descriptor, socket.AF_INET, socket.SOCK_STREAM) as each:
-            total += struct.unpack_from("Q", each.getsockopt(socket.SOL_TCP, socket.TCP_INFO, 256), _BYTES_RECEIVED)[0]
+        with suppress(OSError):
+            if stat.S_ISSOCK(os.fstat(descriptor).st_mode):
+                with socket.fromfd(descriptor, socket.AF_INET, socket.SOCK_STREAM) as each:
+                    info = each.getsockopt(socket.SOL_TCP, socket.TCP_INFO, 256)
+                total += struct.unpack_from("Q", info, _BYTES_RECEIVED)[0]
     return total
 
 

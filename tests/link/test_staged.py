@@ -120,7 +120,8 @@ def test_an_image_that_the_trainers_gpu_cannot_hold(engine, monkeypatch):
     assert serves(engine, 1)
 
 
-def test_an_engine_that_is_behind_gets_all_of_the_image_unasked(engine):
+def test_an_engine_that_is_behind_gets_all_of_the_image_unasked(engine, monkeypatch):
+    monkeypatch.setattr(staged, "_MESSAGE_BYTES", 300_000)
     base, late = refit.weights(1), refit.engine()
     with serving(engine) as server, qrefit.connect(server.url, delta=True, transport="bytes") as link:
         full = link.sync(base).bytes_sent
@@ -140,7 +141,7 @@ def test_the_engine_serves_and_the_trainer_trains_while_the_image_travels(engine
     arrived, release, weights = threading.Event(), threading.Event(), refit.weights(1)
 
     def slow_link(body):
-        if b'"number":2' in body[:200]:
+        if b'"op":"chunk"' in body[:200] and b'"start":0,' not in body[:200]:
             arrived.set()
             release.wait()
         return body
@@ -194,7 +195,7 @@ def test_a_delta_on_another_base_is_refused(engine):
     with qrefit.connect(engine, delta=True) as link:
         link.sync(refit.weights(1))
         terms = link._options.terms() | {"digest": link._manifest.digest, "verify": False, "image": "auto", "token": ""}
-    call, chunk = engine._qrefit.call, {"number": 0, "start": 0, "nbytes": 256, "token": "", "buffer": 0}
+    call, chunk = engine._qrefit.call, {"start": 0, "nbytes": 256, "token": "", "buffer": 0}
     call({"op": "begin", "attempt": "a", **terms})
     assert (
         "another base" in call({"op": "chunk", "attempt": "a", "base": "0", **chunk}, delta.encode(NO_CHANGES))["error"]

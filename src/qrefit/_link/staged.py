@@ -17,6 +17,8 @@ from qrefit._transport import delta
 from qrefit._transport.wire import Message
 
 _MAX_CHUNK_BYTES = 1 << 30
+# Bytes that travel in a message pass through the engine's scheduler, and hold up its next token meanwhile.
+_MESSAGE_BYTES = 16 << 20
 
 
 class Stage:
@@ -61,24 +63,34 @@ class StagedAttempt(Attempt):
     def _read(self, weights: Any) -> None:
         self._image = self._stage.fill(self._sender, weights, self._channel.gpu)
 
+    def _send_whole(
+        self, start: int, chunk: torch.Tensor, buffers: Iterator[torch.Tensor], replicas: Sequence[Replica]
+    ) -> None:
+        while len(chunk):
+            buffer = next(buffers)
+            in_messages = any(not (replica.is_local or replica.attached) for replica in replicas)
+            piece = chunk[:_MESSAGE_BYTES] if in_messages else chunk
+            buffer[: len(piece)].copy_(piece)
+            if buffer.is_cuda:
+                torch.cuda.current_stream(buffer.device).synchronize()
+            message = {"op": "chunk", "start": start, "nbytes": len(piece), "base": None}
+            self._send_bucket(message, Bucket(buffer, [], len(piece)), replicas)
+            start, chunk = start + len(piece), chunk[len(piece) :]
+
     def _send_rest(self) -> Message:
         image = self._image
         self._await_begin()
         buffers: Iterator[torch.Tensor] = self._free_buffers()
-        for number, (start, chunk, changes) in enumerate(image.chunks()):
-            message = {"op": "chunk", "number": number, "start": start, "nbytes": len(chunk), "base": None}
+        for start, chunk, changes in image.chunks():
             current = [replica for replica in self._standing() if replica.replies["begin"]["base"] == image.base]
             coded = delta.encode(changes) if changes is not None and current else b""
             by_delta = current if 0 < len(coded) < len(chunk) else []
             if whole := [replica for replica in self._standing() if replica not in by_delta]:
-                bucket = Bucket(next(buffers), [], len(chunk))
-                bucket.buffer[: len(chunk)].copy_(chunk)
-                if bucket.buffer.is_cuda:
-                    torch.cuda.current_stream(bucket.buffer.device).synchronize()
-                self._send_bucket(message, bucket, whole)
+                self._send_whole(start, chunk, buffers, whole)
             else:
                 self.bytes_sent += len(coded)
-            message = message | {"base": image.base, "token": "", "buffer": 0, "attempt": self._id}
+            message = {"op": "chunk", "start": start, "nbytes": len(chunk), "base": image.base}
+            message |= {"token": "", "buffer": 0, "attempt": self._id}
             self._pending += [replica.post(message, coded) for replica in by_delta]
         del self._image
         return {"image": image.digest}

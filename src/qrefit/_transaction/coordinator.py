@@ -127,7 +127,7 @@ class Coordinator:
         attempt = self._attempts.get(message["attempt"])
         if attempt is None:
             raise SyncError("The engine does not know this attempt. It may have restarted.")
-        key = op, message.get("number")
+        key = op, message.get("number"), message.get("start")
         if attempt.outcome is None and key not in attempt.replies:
             try:
                 attempt.replies[key] = getattr(self, f"_{op}")(attempt, message, payload)
@@ -192,12 +192,9 @@ class Coordinator:
             "base": self._images.digest,
         }
 
-    def _count(self, attempt: _Attempt, message: Message) -> None:
+    def _admit(self, attempt: _Attempt, message: Message) -> None:
         if (message["op"] == "chunk") != bool(attempt.begin["image"]):
             raise SyncError("Buckets and chunks of an image cannot be mixed in one attempt.")
-        if message["number"] != attempt.buckets:
-            raise SyncError(f"Bucket {message['number']} came where bucket {attempt.buckets} was due.")
-        attempt.buckets += 1
         attempt.begin["token"] = message["token"] or attempt.begin["token"]
 
     def _rebuild(self, attempt: _Attempt, message: Message, payload: Any = b"") -> Message:
@@ -208,11 +205,14 @@ class Coordinator:
 
     def _bucket(self, attempt: _Attempt, message: Message, payload: Any) -> Message:
         # The pause starts only here: until then the trainer may still find a mistake, and serving is not disturbed.
-        self._count(attempt, message)
+        self._admit(attempt, message)
+        if message["number"] != attempt.buckets:
+            raise SyncError(f"Bucket {message['number']} came where bucket {attempt.buckets} was due.")
+        attempt.buckets += 1
         return self._rebuild(attempt, message, payload)
 
     def _chunk(self, attempt: _Attempt, message: Message, payload: Any) -> Message:
-        self._count(attempt, message)
+        self._admit(attempt, message)
         self._images.receive(message, payload)
         return {}
 

@@ -75,7 +75,7 @@ _FIELDS: dict[str, dict[str, Check]] = {
         "token": _text,
         "buffer": lambda value: value in (0, 1),
         "base": _text_or_none,
-        **dict.fromkeys(("number", "start", "nbytes"), is_count),
+        **dict.fromkeys(("start", "nbytes"), is_count),
     },
     "commit": {"attempt": _text, "version": is_count, "image": _text_or_none},
     "abort": {"attempt": _text},
