@@ -21,6 +21,9 @@ class Client(Protocol):
     async def ask(self, text: str, payload: bytes) -> list[str]:
         """Every worker's reply to a message."""
 
+    def is_busy(self) -> bool:
+        """Whether any request is unfinished, be it running, queued or preempted."""
+
     async def pause(self, in_flight: str) -> None:
         """Stops the scheduler, drops its caches, and opens a weight update."""
 
@@ -55,9 +58,11 @@ class Front:
         finally:
             self._entering -= 1
 
-    async def _pause(self, in_flight: str) -> None:
+    async def _pause(self, in_flight: str, check: Callable[[], None]) -> None:
         self._open.clear()
-        while self._entering:
+        # vLLM's own drain leaves preempted requests in its queue, with the tokens that they have so far.
+        while self._entering or (in_flight == "drain" and self._client.is_busy()):
+            check()
             await asyncio.sleep(0.001)
         await self._client.pause(in_flight)
 
@@ -74,8 +79,7 @@ class Front:
         return [json.loads(reply) for reply in self._run(self._client.ask(json.dumps(message), bytes(payload)))]
 
     def pause(self, in_flight: str, check: Callable[[], None]) -> None:
-        """vLLM's own drain cannot be called off, so there is no use for `check`."""
-        self._run(self._pause(in_flight))
+        self._run(self._pause(in_flight, check))
 
     def resume(self) -> None:
         self._run(self._resume())

@@ -142,6 +142,9 @@ class _Client:
     async def ask(self, text: str, payload: bytes) -> list[str]:
         return await self._engine.collective_rpc("qrefit_step", args=(text, payload))
 
+    def is_busy(self) -> bool:
+        return bool(self._engine.output_processor.has_unfinished_requests())
+
     async def pause(self, in_flight: str) -> None:
         await self._engine.pause_generation(mode=_PAUSE_MODES[in_flight], clear_cache=True)
         await self._engine.start_weight_update()
