@@ -92,6 +92,18 @@ def assert_same_step(model, reference):
         assert torch.equal(ours.grad, theirs.grad), name
 
 
+def test_qat_can_be_enabled_while_the_weights_are_offloaded():
+    model, tensors = checkpoint("qwen3_moe", **HEADS)
+    chunks, recipe = build(model.config, tensors, "tensor"), weight_only("mxfp4")
+    storages = {weight.untyped_storage(): weight.untyped_storage().clone() for weight in chunks[0].parameters()}
+    for storage in storages:
+        storage.resize_(0)
+    qrefit.enable_qat(chunks, recipe, config=model.config)
+    for storage, saved in storages.items():
+        storage.resize_(len(saved)).copy_(saved)
+    assert_same_weights(chunks, build(model.config, exported(model, recipe), "tensor"))
+
+
 def weight_only(format, **settings):
     return Recipe(format, format, activations=False, **settings)
 

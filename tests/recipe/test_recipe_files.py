@@ -134,3 +134,21 @@ def test_a_bare_stream_is_checked_against_the_qat_block_too(load):
     weights = [("model.layers.0.linear_attn.in_proj_a.weight", torch.ones(4, 32))]
     with pytest.raises(RecipeError, match="in_proj_a"):
         next(export(weights, load(verl(patterns="[]"))))
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ("linear: !!bool x", "tag"),
+        ("actor_rollout_ref: {rollout: {quantization: fp8}, actor: {qat: {enabled: true}}}", "Write `enable`"),
+        (
+            "actor_rollout_ref: {rollout: {quantization: fp8}, actor: {qat: {enable: true, mode: mxfp8}, "
+            "megatron: {qat: {enable: true, mode: fp8}}}}",
+            "contradicts",
+        ),
+    ],
+)
+def test_slips_that_would_otherwise_pass_or_crash(tmp_path, text, cause):
+    (tmp_path / "recipe.yaml").write_text(text)
+    with pytest.raises(RecipeError, match=cause):
+        Recipe.load(tmp_path / "recipe.yaml")

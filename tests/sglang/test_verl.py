@@ -6,6 +6,7 @@ import tempfile
 import uuid
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import requests
@@ -173,6 +174,21 @@ def test_deltas_and_adapters_are_refused(job, weights, keywords, reason):
     assert job.differing(weights[0]) == []
 
 
+def test_a_stream_that_fails_raises_at_once_while_other_ranks_are_elsewhere(job, weights):
+    first = next(iter(weights[1].items()))
+
+    async def update(actor):
+        def stream():
+            yield first
+            raise torch.OutOfMemoryError("in a gather")
+
+        if torch.distributed.get_rank() == 0:
+            await actor.instance.rollout.update_weights(stream())
+
+    leader, follower = job.attempt(update)
+    assert isinstance(leader.exception(), torch.OutOfMemoryError) and follower.exception() is None
+
+
 def test_repeated_requests_are_harmless(job):
     before, (url, key) = job.logprobs(), job.server.get_link_arguments()
     for route in ("release", "release", "resume", "resume"):
@@ -201,6 +217,29 @@ def test_no_buffer_outlives_a_sync(job):
 def test_the_server_gets_a_key_of_its_own(job):
     with pytest.raises(qrefit.SyncError, match="refused the key"):
         qrefit.connect(job.server.get_link_arguments()[0])
+
+
+def test_qat_under_verls_default_strategy(started):
+    settings = ["rollout.quantization={moe: mxfp4}", "actor.qat.enable=true", "actor.qat.mode=mxfp4"]
+    config = verl_job.configuration(started.folder, *settings, "actor.strategy=fsdp")
+    folder, recipe = started.folder, qrefit.Recipe(moe="mxfp4")
+
+    def step(actor):
+        engine = verl_job.build_worker(config, "actor").actor.engine
+        rollout = qrefit.EmbeddedEngine(folder, recipe, device="cpu")
+        # For FSDP1 this function needs a device with an index, and the model is on its device already.
+        in_place = mock.patch(f"{type(engine).__module__}.load_fsdp_model_to_gpu")
+        with in_place, qrefit.connect(rollout) as link:
+            differing = link.verify(engine.get_per_tensor_param()[0])
+        return (
+            type(engine.module).__name__,
+            differing,
+            verl_job.logprobs(engine.module, PROMPT),
+            rollout.logprobs([PROMPT]),
+        )
+
+    for kind, differing, trained, served in started.on_ranks(step):
+        assert (kind, differing) == ("FullyShardedDataParallel", []) and torch.equal(trained, served[0])
 
 
 def test_all_ranks_and_the_rollout_get_the_same_nvfp4_scales(started):

@@ -96,6 +96,12 @@ def test_a_qat_block_must_cover_the_rollouts_layers(configured):
         recipe_of(config.rollout, config.actor)
 
 
+def test_the_mode_rollout_covers_dense_fp4(configured):
+    config = configured("rollout.quantization=nvfp4", "actor.qat.enable=true", "actor.qat.mode=rollout")
+    covered = recipe_of(config.rollout, config.actor)._qat
+    assert (covered.linear, covered.moe) == ("nvfp4", "nvfp4")
+
+
 def test_the_documented_start_composes():
     from hydra import compose, initialize_config_module
 

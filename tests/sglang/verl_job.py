@@ -75,6 +75,8 @@ def use_cpu():
             return "cpu"
 
     set_platform(Cpu())
+    # FSDP1 takes it that only a GPU can broadcast.
+    torch.distributed.fsdp._init_utils._check_module_states_for_sync_module_states = nothing
 
 
 def rank_environment(rank, ranks):

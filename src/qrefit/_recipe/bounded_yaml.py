@@ -75,6 +75,8 @@ def read_yaml(path: str | os.PathLike[str]) -> Any:
         raise
     except (yaml.YAMLError, ValueError) as error:
         raise RecipeError(f"The file is not valid YAML: {str(error).splitlines()[0]}.") from None
+    except (LookupError, AttributeError):
+        raise RecipeError("The file is not valid YAML: a value does not fit its `!!` tag. Remove the tag.") from None
     if len(documents) > 1:
         raise RecipeError(f"The file holds {len(documents)} YAML documents. Keep one.")
     return documents[0] if documents else None
@@ -89,6 +91,8 @@ def _is_json(text: str) -> bool:
 
 
 def _read_text(path: str | os.PathLike[str]) -> str:
+    if not isinstance(path, str | os.PathLike):
+        raise RecipeError(f"That is a {type(path).__name__}. Give the path of a YAML file.")
     try:
         with open(os.path.expanduser(path), "rb") as file:
             raw = file.read(MAX_BYTES + 1)

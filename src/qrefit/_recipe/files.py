@@ -45,16 +45,21 @@ def verl_settings(actor_rollout_ref: object) -> dict[str, Any]:
     settings = _quantization(rollout["quantization"])
     for path in _QAT_BLOCKS:
         block = _descend(root, path)
+        if "enabled" in block:
+            raise RecipeError(f"`{path}.enabled` is no setting. Write `enable`.")
         enabled = block.get("enable", False)
         if not isinstance(enabled, bool):
             raise RecipeError(f"`{path}.enable` is {repr(enabled)[:80]}. Write true or false, without quotes.")
         if enabled:
             mode = str(block.get("mode")).strip().lower()
-            if mode not in _QAT_MODES:
-                raise RecipeError(f"`{path}.mode` is {mode[:80]!r}. Write one of {', '.join(_QAT_MODES)}.")
-            linear, moe = _QAT_MODES[mode]
+            modes = _QAT_MODES | {"rollout": (settings.get("linear"), settings.get("moe"))}
+            if mode not in modes:
+                raise RecipeError(f"`{path}.mode` is {mode[:80]!r}. Write one of {', '.join(modes)}.")
+            linear, moe = modes[mode]
             ignore = checked_patterns(f"{path}.ignore_patterns", block.get("ignore_patterns"))
-            return settings | {"qat": {"linear": linear, "moe": moe, "ignore": ignore}}
+            qat = {"linear": linear, "moe": moe, "ignore": ignore}
+            if settings.setdefault("qat", qat) != qat:
+                raise RecipeError(f"`{path}` contradicts another `qat` block that is enabled. Keep one.")
     return settings
 
 

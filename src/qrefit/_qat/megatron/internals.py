@@ -114,6 +114,10 @@ class Linear:
         count, hidden = self.module.num_local_experts, self.config.hidden_size
         return weight.view((count, hidden, -1) if self.role == "gate_up" else (count, -1, hidden)).mT
 
+    def local_shape(self) -> torch.Size:
+        """That of `matrices`. It needs no storage, which a trainer may have offloaded."""
+        return self.matrices(torch.empty(self.masters()[0].shape, device="meta")).shape
+
     def stored(self, matrices: torch.Tensor, shape: torch.Size) -> torch.Tensor:
         """The inverse of `matrices`."""
         return (matrices.mT if self.is_stacked else matrices).reshape(shape)

@@ -44,7 +44,7 @@ def spellings(linear: Linear) -> list[list[str]]:
 
 def whole_shape(linear: Linear) -> tuple[int, int]:
     """The shape of one matrix with all ranks' shards joined."""
-    _, rows, cols = linear.matrices(linear.masters()[0]).shape
+    _, rows, cols = linear.local_shape()
     return (rows, cols * linear.ranks) if splits_inputs(linear) else (rows * linear.ranks, cols)
 
 

@@ -46,7 +46,7 @@ class Shard:
         # Other modules' shards with which this one shares its global scale.
         self.mates: list[Shard] = []
 
-        _, height, width = linear.matrices(linear.masters()[0]).shape
+        _, height, width = linear.local_shape()
         if layouts.splits_inputs(linear) and linear.ranks > 1 and width % self.format.block[1]:
             setting = "expert_tensor_parallel_size" if linear.block == "experts" else "tensor_model_parallel_size"
             raise RecipeError(

@@ -11,7 +11,7 @@ from qrefit._errors import QrefitError, RecipeError, SyncError
 from qrefit._link import Link, connect
 from qrefit.integrations.verl import _internals
 from qrefit.integrations.verl._config import DELTA, LORA, link_options, recipe_of, refuse_unsupported
-from qrefit.integrations.verl._stream import blocking, in_thread
+from qrefit.integrations.verl._stream import Blocking, in_thread
 
 logger = logging.getLogger("qrefit.verl")
 
@@ -36,7 +36,7 @@ class Adapter(_internals.stock_adapter()):  # type: ignore[misc]
     async def update_weights(
         self, weights: Any, global_steps: int | None = None, wire_format: str = "named_tensors", **kwargs: Any
     ) -> None:
-        stream, refusal = blocking(weights), None
+        stream, refusal = Blocking(weights), None
         if wire_format != "named_tensors":
             refusal = RecipeError(DELTA if wire_format == "delta_flush" else f"qrefit cannot read {wire_format!r}.")
         elif kwargs.get("peft_config"):
@@ -72,11 +72,11 @@ class Adapter(_internals.stock_adapter()):  # type: ignore[misc]
 
 
 def _finish(stream: Iterable[Any], failure: Exception | None) -> None:
-    """Reads the stream to its end, since each item is a collective call. Then the ranks compare outcomes."""
-    try:
-        deque(stream, maxlen=0)
-    except Exception as error:
-        failure = failure or error
+    """Reads the stream to its end, since each item is a collective call. Then the ranks compare outcomes.
+
+    If the stream itself fails, the other ranks are waiting in its next call. Only raising at once ends the job.
+    """
+    deque(stream, maxlen=0)
     outcomes: list[str | None] = [None] * (dist.get_world_size() if dist.is_initialized() else 1)
     if len(outcomes) > 1:
         kind = "" if isinstance(failure, QrefitError) else f"{type(failure).__name__}: "

@@ -207,6 +207,12 @@ def without_stock_qat(training: Any) -> Any:
 def extend_engine(engine: Any, prepare: Callable[[Any], None], revise: Callable[[Any, Any], Any]) -> None:
     """`prepare` gets each model that the engine builds. `revise` gets the model and each stream of its weights."""
     initialize, get_weights = engine.initialize, engine.get_per_tensor_param
+    shard = getattr(engine, "_build_fsdp_module", None) if engine.engine_config.strategy == "fsdp" else None
+
+    def prepare_and_shard(module: Any) -> Any:
+        assert shard is not None
+        prepare(module)
+        return shard(module)
 
     def initialize_and_prepare() -> None:
         initialize()
@@ -216,4 +222,8 @@ def extend_engine(engine: Any, prepare: Callable[[Any], None], revise: Callable[
         weights, adapter = get_weights(*args, **kwargs)
         return revise(engine.module, weights), adapter
 
-    engine.initialize, engine.get_per_tensor_param = initialize_and_prepare, get_revised_weights
+    engine.get_per_tensor_param = get_revised_weights
+    if shard is None:
+        engine.initialize = initialize_and_prepare
+    else:  # FSDP1 flattens the parameters, after which no layer can be found.
+        engine._build_fsdp_module = prepare_and_shard

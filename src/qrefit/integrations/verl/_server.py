@@ -57,20 +57,20 @@ class Server(_internals.stock_server()):  # type: ignore[misc]
         return launch_args(arguments["model_path"], recipe, **arguments)
 
     def _warn_of_other_activations(self) -> None:
-        """A link checks this for a model, but it gets only a stream here."""
+        """A link checks this for a model, but it gets only a stream here. Nor can a server see every `qat` block."""
         settings = Settings.from_server_args(self.tokenizer_manager.server_args)
-        if not settings or not (self.config.qat or {}).get("enable"):
+        if not settings:
             return
         if (served := settings.recipe.activations) != recipe_of(self.config).activations:
             warnings.warn(
-                "QAT scales the activations of mxfp8 layers otherwise than this server's kernel. "
-                f"Add `activations: {str(served).lower()}` to rollout.quantization.",
+                "QAT would scale the activations of mxfp8 layers otherwise than this server's kernel. "
+                f"If you use it, add `activations: {str(served).lower()}` to rollout.quantization.",
                 stacklevel=1,
             )
         if settings.weight_only and served:
             warnings.warn(
-                f"QAT rounds the activations of {' and '.join(settings.weight_only)} layers, and this server's kernel "
-                "leaves them alone. Add `activations: false` to rollout.quantization.",
+                f"QAT would round the activations of {' and '.join(settings.weight_only)} layers, and this server's "
+                "kernel leaves them alone. If you use it, add `activations: false` to rollout.quantization.",
                 stacklevel=1,
             )
 
