@@ -177,3 +177,32 @@ def test_a_model_from_the_hub_keeps_its_tokenizer_and_its_answer(tmp_path):
         logits = loaded(**tokenizer("The capital of France is", return_tensors="pt")).logits
     assert tokenizer.chat_template
     assert tokenizer.decode(logits[0, -1].argmax()) == " Paris"
+
+
+def test_named_chat_templates_are_carried_and_a_users_own_is_not_replaced(source, tmp_path):
+    name, saved = "additional_chat_templates/tool_use.jinja", tmp_path / "saved"
+    (source / name).parent.mkdir()
+    (source / name).write_text("tools")
+    for _ in range(2):
+        qrefit.save(source, FP8, saved)
+        assert (saved / name).read_text() == "tools"
+    (saved / name).with_stem("mine").write_text("mine")
+    with pytest.raises(QrefitError, match=r"mine\.jinja, which qrefit did not write"):
+        qrefit.save(source, FP8, saved)
+
+
+def test_a_subfolder_that_the_model_came_from_is_not_replaced(source, tmp_path):
+    qrefit.save(source, Recipe(), tmp_path / "run" / "actor")
+    model = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "run", subfolder="actor")
+    before = tree(tmp_path / "run")
+    with pytest.warns(UserWarning, match="subfolder"), pytest.raises(QrefitError, match="comes from"):
+        qrefit.save(model, FP8, tmp_path / "run" / "actor")
+    assert tree(tmp_path / "run") == before
+
+
+def test_a_stale_index_is_passed_over_and_an_idle_recipe_is_announced(tmp_path):
+    tiny_model("llama").save_pretrained(tmp_path / "source")
+    (tmp_path / "source" / "model.safetensors.index.json").write_text('{"weight_map": {"a": "gone.safetensors"}}')
+    with pytest.warns(UserWarning, match="quantizes no layer"):
+        qrefit.save(tmp_path / "source", Recipe(moe="mxfp4"), tmp_path / "saved")
+    assert load_file(tmp_path / "saved/model.safetensors").keys() == tiny_model("llama").state_dict().keys()

@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import warnings
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from pathlib import Path
@@ -58,6 +59,8 @@ def write_checkpoint(
     # What can be refused from the configuration is refused before any weights are downloaded.
     manifest = resolve_source(model if module is None else module, recipe)
     dialect.check(manifest)
+    if (recipe.linear or recipe.moe) and not any(entry.format for entry in manifest.entries):
+        warnings.warn("The recipe quantizes no layer of this model. `qrefit plan` says why.", stacklevel=3)
     weights = Checkpoint(model) if module is None else model
     origin = weights.folder if module is None else origin_of(module)
     destination = checked_destination(folder, origin)
@@ -74,6 +77,7 @@ def write_checkpoint(
             tensors = _counted(checkpoint_tensors(manifest, weights, dialect), shards.nbytes, on_progress)
             shards.write(partial, tensors, ownership([*shards.files, *companions]))
             for name, content in companions.items():
+                (partial / name).parent.mkdir(exist_ok=True)
                 if isinstance(content, Path):
                     shutil.copyfile(content, partial / name)
                 else:

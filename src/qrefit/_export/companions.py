@@ -11,27 +11,46 @@ from typing import Any
 from qrefit._manifest import Manifest
 from qrefit._manifest.architecture import compute_dtype
 
-_CARRIED = ["*.json", "*.jinja", "*.model", "*.tiktoken", "*.txt", "*.py", "LICENSE*", "NOTICE*"]
+_TEMPLATES = "additional_chat_templates"
+_CARRIED = ["*.json", "*.jinja", "*.model", "tokenizer.model.*", "*.tiktoken", "*.bpe", "*.txt", "*.py"]
+_CARRIED += ["LICENSE*", "NOTICE*", "COPYING*", "USE_POLICY*"]
 _STALE = ["*.index.json", "config.json", "adapter_config.json", "hf_quant_config.json", "trainer_state.json", ".*"]
 
 
 def origin_of(model: Any) -> Path | None:
     """The folder that a transformers model was loaded from, which has its tokenizer."""
     name = os.path.expanduser(model.config.name_or_path)
-    if not name or os.path.isdir(name):
-        return Path(name) if name else None
+    if not name:
+        return None
+    origin = Path(name) if os.path.isdir(name) else _snapshot(name, getattr(model.config, "_commit_hash", None))
+    if origin is not None and not (origin / "config.json").exists():
+        warnings.warn(
+            f"The model seems to come from a subfolder of {name}, which transformers does not record, so the "
+            "checkpoint may get no tokenizer. Add it with tokenizer.save_pretrained().",
+            stacklevel=4,
+        )
+    return origin
+
+
+def _snapshot(name: str, revision: str | None) -> Path | None:
     from huggingface_hub import snapshot_download
 
     try:
-        revision = getattr(model.config, "_commit_hash", None)
-        return Path(snapshot_download(name, revision=revision, allow_patterns=_CARRIED))
+        folder = Path(snapshot_download(name, revision=revision, allow_patterns=_CARRIED))
     except Exception as error:  # The hub's errors derive from those of whichever HTTP library it uses.
         warnings.warn(
             f"The checkpoint gets no tokenizer: {name}, where the model came from, is out of reach "
             f"({type(error).__name__}). Add it with tokenizer.save_pretrained().",
-            stacklevel=4,
+            stacklevel=5,
         )
         return None
+    if revision is None and len(list(folder.parent.iterdir())) > 1:
+        warnings.warn(
+            f"The checkpoint gets the tokenizer of {name}'s main branch, since this transformers does not record "
+            "which revision it loaded. For another revision's, use tokenizer.save_pretrained().",
+            stacklevel=5,
+        )
+    return folder
 
 
 def companion_files(
@@ -39,9 +58,10 @@ def companion_files(
 ) -> dict[str, Path | str]:
     """By name, a file to copy or the text to write. `config.json` comes last, since nothing loads without it."""
     files: dict[str, Path | str] = {}
-    for path in sorted(origin.iterdir()) if origin else ():
-        if path.is_file() and _matches(path.name, _CARRIED) and not _matches(path.name, _STALE):
-            files[path.name] = path
+    if origin is not None:
+        for path in sorted([*origin.iterdir(), *origin.glob(f"{_TEMPLATES}/*.jinja")]):
+            if path.is_file() and _matches(path.name, _CARRIED) and not _matches(path.name, _STALE):
+                files[path.relative_to(origin).as_posix()] = path
     if getattr(model, "generation_config", None) is not None:
         files["generation_config.json"] = model.generation_config.to_json_string()
     if quantization and quantization["quant_method"] == "modelopt":

@@ -33,8 +33,16 @@ def checked_destination(folder: str | os.PathLike[str], source: Path | None) -> 
         raise QrefitError(f"{folder} is a file. Give a new or empty folder.")
     if os.path.ismount(path) or path.samefile(os.curdir):
         raise QrefitError(f"{folder} is in use as a whole, so it cannot be replaced in one step. Name a folder in it.")
-    if foreign := sorted(set(os.listdir(path)) - _own_files(path)):
+    own = _own_files(path)
+    inner = {name.partition("/")[0] for name in own if "/" in name and (path / name).parent.is_dir()}
+    held = {*os.listdir(path), *(f"{name}/{each}" for name in inner for each in os.listdir(path / name))}
+    if foreign := sorted(held - own - inner):
         raise QrefitError(f"{folder} holds {foreign[0]}, which qrefit did not write. Give a new or empty folder.")
+    config = path / "config.json"
+    # transformers does not record the subfolder that it loaded. A quantized one cannot have been the source.
+    unquantized = config.exists() and "quantization_config" not in config.read_text(errors="replace")
+    if source is not None and unquantized and path.is_relative_to(source.resolve()):
+        raise QrefitError(f"{folder} may be the folder that the model comes from. Save to another one.")
     return path
 
 
@@ -59,7 +67,7 @@ def whole_or_nothing(folder: Path, nbytes: int) -> Iterator[Path]:
     partial.mkdir()
     try:
         yield partial
-        for path in (*partial.iterdir(), partial):
+        for path in (*partial.rglob("*"), partial):
             _flush(path)
         if folder.exists():
             checked_destination(folder, None)  # Files may have come since the first check.

@@ -62,6 +62,8 @@ def resolve_source(model: Any, recipe: Recipe) -> Manifest:
     """The manifest of a model that is still in full precision."""
     config = model_config(model)
     for section in (config, config.get("text_config") or {}):
+        if not isinstance(section, Mapping):
+            raise RecipeError(f"`text_config` is a {type(section).__name__}, not a configuration. Repair config.json.")
         if quantization := section.get("quantization_config") or section.get("compression_config"):
             method = quantization.get("quant_method") if isinstance(quantization, Mapping) else None
             raise RecipeError(

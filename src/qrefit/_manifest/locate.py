@@ -101,10 +101,11 @@ def checkpoint_shapes(model: str | os.PathLike[str]) -> Shapes:
     from safetensors import SafetensorError, safe_open
 
     folder = _config_file(os.fspath(model)).parent
-    if (folder / INDEX).is_file():
+    single = sorted(folder.glob("model.safetensors"))  # transformers, too, prefers it to an index left behind.
+    if not single and (folder / INDEX).is_file():
         files = [folder / name for name in sorted(set(_read_json(folder / INDEX).get("weight_map", {}).values()))]
     else:
-        files = sorted(folder.glob("model.safetensors")) or sorted(folder.glob("*.safetensors"))
+        files = single or sorted(folder.glob("*.safetensors"))
     if not os.path.exists(os.path.expanduser(model)) and not (files and all(file.is_file() for file in files)):
         return _hub_shapes(os.fspath(model))
     shapes = {}

@@ -15,6 +15,7 @@ from qrefit._errors import QrefitError
 
 _INDEX = "model.safetensors.index.json"
 _HUB_FILES = ["model*.safetensors", "*.json", "*.jinja", "*.model", "*.tiktoken", "merges.txt", "vocab.txt"]
+_HUB_FILES += ["tokenizer.model.*", "*.bpe", "LICENSE*", "NOTICE*", "COPYING*", "USE_POLICY*"]
 # Pages of a mapped file count as the process's memory until it is unmapped, so files are opened anew this often.
 _MAPPED_BYTES = 64 << 20
 # The largest models' indexes take some tens of MB.
