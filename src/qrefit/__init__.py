@@ -50,6 +50,8 @@ if not TYPE_CHECKING:
     __all__ = list(_HOMES)
 
     def __getattr__(name: str) -> object:
+        if name in ("compat", "engines"):
+            return import_module(f"qrefit.{name}")
         if name not in _HOMES:
             raise AttributeError(f"module 'qrefit' has no attribute {name!r}")
         globals()[name] = getattr(import_module(f"qrefit.{_HOMES[name]}"), name)

@@ -69,3 +69,10 @@ def test_a_file_over_the_limit_is_refused(tmp_path, monkeypatch):
     monkeypatch.setattr(prompts, "MAX_BYTES", 10)
     with pytest.raises(QrefitError, match="is over"):
         read(tmp_path, "p.txt", PLAIN)
+
+
+def test_an_instruction_keeps_its_input(tmp_path):
+    (tmp_path / "a.jsonl").write_text(
+        '{"instruction": "Translate", "input": "hi"}\n{"instruction": "Sing", "input": ""}'
+    )
+    assert [prompt.content for prompt in read_prompts(tmp_path / "a.jsonl")] == ["Translate\n\nhi", "Sing"]

@@ -261,3 +261,12 @@ def test_calibration_refuses_overflow_and_another_recipe(model):
     model.model.layers[0].input_layernorm.weight.data[0] = math.inf
     with pytest.raises(QrefitError, match=r"layers\.0\.self_attn\.q_proj.*NaN or infinity"):
         qrefit.calibrate(model, RECIPE, [tokens()])
+
+
+def test_calibration_takes_a_tokenizers_lists_and_refuses_foreign_tokens():
+    models, recipe = [tiny_model("llama") for _ in range(2)], Recipe("nvfp4")
+    qrefit.calibrate(models[0], recipe, [{"input_ids": [[1, 9]], "attention_mask": [[1, 1]]}])
+    qrefit.calibrate(models[1], recipe, [torch.tensor([1, 9])])
+    assert models[0]._qrefit_scales.state() == models[1]._qrefit_scales.state()
+    with pytest.raises(qrefit.QrefitError, match="outside the model's"):
+        qrefit.calibrate(models[0], recipe, [[1, 10**6]])

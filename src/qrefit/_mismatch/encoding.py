@@ -32,7 +32,7 @@ def encode(checkpoint: Checkpoint, prompts: Sequence[Prompt], max_tokens: int, *
             loaded = AutoTokenizer.from_pretrained(checkpoint.folder)
             if not loaded.encode("a b", add_special_tokens=False):
                 raise ValueError("its vocabulary is empty")
-        except (OSError, ValueError, TypeError) as error:
+        except Exception as error:  # Each kind of tokenizer has its own ways to fail on a damaged file.
             raise QrefitError(
                 f"{checkpoint.folder} has no usable tokenizer ({str(error)[:200]}). Save its own there, or give "
                 "--prompts as JSON Lines with `input_ids`."

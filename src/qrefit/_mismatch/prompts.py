@@ -126,6 +126,8 @@ def _prompt(record: Any, where: str) -> Prompt:
         if key is None:
             raise QrefitError(f"{where} has no prompt. Name its field one of {', '.join(_KEYS)}.")
         record = fields[key]
+        if key == "instruction" and isinstance(record, str) and isinstance(given := fields.get("input"), str):
+            record = f"{record}\n\n{given}" if given.strip() else record
     if isinstance(record, str) and record.strip():
         return Prompt(record, where)
     if _is_tokens(record):

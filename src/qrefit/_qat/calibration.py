@@ -73,7 +73,7 @@ def _groups(model: nn.Module) -> list[Any]:
 def _measure(model: nn.Module, scales: InputScales, batches: Iterable[Any]) -> Exponents:
     """Weights are rounded, as the engine's are. NVFP4 inputs are not: a wrong scale would distort the later ones."""
     state, modes = scales.state(), {module: module.training for module in model.modules()}
-    device = transformers_model(model, Recipe()).device
+    inner = transformers_model(model, Recipe())
     try:
         model.eval()
         for site in scales.sites:
@@ -82,7 +82,7 @@ def _measure(model: nn.Module, scales: InputScales, batches: Iterable[Any]) -> E
         count = 0
         with torch.no_grad():
             for batch in batches:
-                model(**{"use_cache": False, **_arguments(batch, device)})
+                model(**{"use_cache": False, **_arguments(batch, inner)})
                 count += 1
         if not count:
             raise QrefitError(f"There is nothing to calibrate on. Pass at least one batch: {_EXPECTED}.")
@@ -98,13 +98,18 @@ def _measure(model: nn.Module, scales: InputScales, batches: Iterable[Any]) -> E
             module.training = training
 
 
-def _arguments(batch: Any, device: torch.device) -> dict[str, Any]:
-    if not isinstance(batch, Mapping):
-        try:
-            ids = torch.as_tensor(batch)
-        except (TypeError, ValueError, RuntimeError) as error:
-            raise QrefitError(f"A batch must be {_EXPECTED} ({error}). Tokenize text first.") from error
-        if ids.ndim not in (1, 2) or ids.is_floating_point() or not ids.numel():
+def _arguments(batch: Any, model: Any) -> dict[str, Any]:
+    arguments = dict(batch) if isinstance(batch, Mapping) else {"input_ids": batch}
+    try:
+        for key in arguments.keys() & {"input_ids", "attention_mask", "token_type_ids", "position_ids", "labels"}:
+            if arguments[key] is not None:
+                arguments[key] = torch.atleast_2d(torch.as_tensor(arguments[key]))
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise QrefitError(f"A batch must be {_EXPECTED} ({error}). Tokenize text first.") from error
+    if (ids := arguments.get("input_ids")) is not None:
+        if ids.ndim != 2 or ids.is_floating_point() or not ids.numel():
             raise QrefitError(f"A batch must be {_EXPECTED}, and one is {ids.dtype} {list(ids.shape)}.")
-        batch = {"input_ids": torch.atleast_2d(ids).long()}
-    return {key: value.to(device) if isinstance(value, torch.Tensor) else value for key, value in batch.items()}
+        if not 0 <= ids.min() <= ids.max() < (size := model.get_input_embeddings().weight.shape[0]):
+            raise QrefitError(f"A batch has tokens outside the model's 0 to {size - 1}. Use the model's own tokenizer.")
+        arguments["input_ids"] = ids.long()
+    return {key: each.to(model.device) if isinstance(each, torch.Tensor) else each for key, each in arguments.items()}
