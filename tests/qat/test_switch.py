@@ -4,6 +4,7 @@ import warnings
 
 import pytest
 import torch
+import transformers
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 
 import qrefit
@@ -120,3 +121,19 @@ def test_a_link_warns_once_of_activations(folder_of, engine_rounds, handshake, t
     assert [message in text for text in said] == [True] * bool(message)
     same = torch.equal(logprobs(model, tokens()), engine.logprobs(tokens()))
     assert same == (engine_rounds == (trainer_rounds and not weight_only))
+
+
+@pytest.mark.filterwarnings("ignore:.*matches nothing")
+@pytest.mark.parametrize("pattern", ["model.language_model.layers.0", "model.layers.0", "layers.0"])
+def test_a_text_only_trainer_must_cover_the_engines_layers(folder_of, pattern):
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder_of("qwen3_5_moe"))
+    recipe = Recipe("mxfp8", "mxfp4", [pattern], frozen=["visual"])
+    engine = EmbeddedEngine(folder_of("qwen3_5_moe"), recipe, device="cpu")
+    qrefit.enable_qat(model, recipe)
+    with qrefit.connect(engine) as link:
+        if pattern == "layers.0":
+            link.sync(model)
+            assert torch.equal(logprobs(model, tokens()), engine.logprobs(tokens()))
+        else:
+            with pytest.raises(SyncError, match=r"QAT and the engine differ in model.language_model.layers.0"):
+                link.sync(model)

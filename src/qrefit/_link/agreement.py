@@ -9,6 +9,7 @@ import torch.distributed as dist
 
 from qrefit._errors import SyncError
 from qrefit._link.replica import Replica
+from qrefit._manifest.choice import summary
 from qrefit._recipe import Recipe
 from qrefit._weights import model_of
 from qrefit._weights.handover import Handover
@@ -20,16 +21,20 @@ class Agreement:
 
     def __init__(self, replicas: Sequence[Replica]) -> None:
         self._replicas = replicas
-        self._checked: set[tuple[Recipe, frozenset[str]]] = set()
+        self._checked: set[object] = set()
         self._warned: set[str] = set()
         self._last: Handover | None = None
 
     def open(self, weights: Any, *, verify: bool, groups: Sequence[Any] = ()) -> Handover:
         """What to send in place of `weights`. Raises if their QAT has other weights than the engines would."""
         qat = getattr(model_of(weights), QAT, None)
-        if qat is not None and not verify and (qat.recipe, qat.weight_only) not in self._checked:
-            self._check(qat.recipe, qat.weight_only)
-            self._checked.add((qat.recipe, qat.weight_only))
+        if (
+            qat is not None
+            and not verify
+            and (terms := (qat.recipe, qat.weight_only, qat.covered)) not in self._checked
+        ):
+            self._check(*terms)
+            self._checked.add(terms)
         return Handover(weights, renew=not verify, groups=groups, last=self._last)
 
     def commit(self, handover: Handover) -> None:
@@ -49,7 +54,7 @@ class Agreement:
             )
         self._last = replace(handover, weights=None, owner=None, last=None)
 
-    def _check(self, recipe: Recipe, weight_only: frozenset[str]) -> None:
+    def _check(self, recipe: Recipe, weight_only: frozenset[str], covered: frozenset[tuple[str, str]]) -> None:
         manifest = self._replicas[0].manifest
         theirs = manifest.recipe
         ours = manifest.with_recipe(replace(recipe, activations=theirs.activations, frozen=theirs.frozen))
@@ -57,6 +62,13 @@ class Agreement:
             raise SyncError(
                 f"The model's QAT (here) is not the engine's recipe (there): {'; '.join(lines)}. Nothing changed. "
                 "Call enable_qat(model, link.recipe)."
+            )
+        sources = manifest.sources
+        formats = {piece.entry: format for name, format in covered if name in sources for piece in sources[name].pieces}
+        if names := [e.name for i, e in enumerate(manifest.entries) if not e.frozen and formats.get(i) != e.format]:
+            raise SyncError(
+                f"QAT and the engine differ in {summary(names, 3)}, though their recipes agree: the trainer's model "
+                "has other names than the checkpoint. Nothing changed. Use patterns that match both, like `layers.0`."
             )
         for replica in self._replicas:
             for format in sorted({entry.format for entry in manifest.entries if entry.format}):

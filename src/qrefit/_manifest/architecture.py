@@ -131,7 +131,7 @@ def from_model(model: Any) -> Inventory:
         float32 += model._keep_in_fp32_modules or ()
 
     runs: list[tuple[Entry, int]] = []
-    tied, renames, stacked = {}, {}, []
+    tied, origins, renames, stacked = {}, {}, {}, []
     for name, tensor in state.items():
         names = checkpoint_names(name)
         module = modules[naming.module_of(name)]
@@ -140,6 +140,7 @@ def from_model(model: Any) -> Inventory:
         renames[name] = names[0]
         if name in model.all_tied_weights_keys:
             tied[names[0]] = tuple(tensor.shape)
+            origins[names[0]] = checkpoint_names(model.all_tied_weights_keys[name])[0]
             continue
         if EXPERT in names[0]:
             found = [(entry, 0) for entry in split_stack(names, tensor.shape, dtype)]
@@ -159,7 +160,7 @@ def from_model(model: Any) -> Inventory:
     for name, target in list(renames.items()):
         renames.setdefault(name.replace(".language_model.", ".", 1), target)
     renames = {name: target for name, target in renames.items() if name != target}
-    return Inventory(gather(runs), tied, _extras(model), tuple(stacked), renames)
+    return Inventory(gather(runs), tied, _extras(model), tuple(stacked), renames, origins)
 
 
 def _has_plain_experts(module: nn.Module) -> bool:

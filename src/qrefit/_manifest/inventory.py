@@ -26,6 +26,7 @@ class Inventory:
     extras: tuple[str, ...] = COMPUTED  # Expressions for what checkpoints hold and the model ignores.
     stacked: tuple[str, ...] = ()  # The experts that transformers reads only in stacks, by checkpoint name.
     renames: dict[str, str] = field(default_factory=dict)  # From a name in memory to one that the entries imply.
+    origins: dict[str, str] = field(default_factory=dict)  # From each of `tied` to the tensor that it copies.
 
 
 def refuse_quantized(shapes: Shapes) -> None:

@@ -39,6 +39,7 @@ class Manifest:
     stacked: tuple[str, ...] = ()
     # As in Inventory. None until `sources` needs them: they belong to this process's version of transformers.
     renames: dict[str, str] | None = None
+    origins: dict[str, str] = field(default_factory=dict)
 
     @classmethod
     def resolve(cls, model: Any, recipe: Recipe) -> "Manifest":
@@ -54,7 +55,7 @@ class Manifest:
                 ) from None
             found = from_shapes(shapes)
         entries = apply_recipe(found.entries, recipe, found.tied, found.extras)
-        return cls(entries, recipe, config, found.tied, found.extras, found.stacked, found.renames)
+        return cls(entries, recipe, config, found.tied, found.extras, found.stacked, found.renames, found.origins)
 
     def with_recipe(self, recipe: Recipe) -> "Manifest":
         """The same model under another recipe."""
@@ -92,6 +93,13 @@ class Manifest:
         renames = self._local_renames() if self.renames is None else self.renames
         renamed = {name: sources.get(to) or self._stack(to.split(), indices) for name, to in renames.items()}
         return sources | {name: source for name, source in renamed.items() if source and name not in sources}
+
+    @cached_property
+    def ties(self) -> dict[str, str]:
+        """From every name of a tied copy or its origin to the origin's name in the checkpoint."""
+        sides = [*self.origins.items(), *((origin, origin) for origin in self.origins.values())]
+        known = {id(self.sources[name]): origin for name, origin in sides if name in self.sources}
+        return {name: known[id(source)] for name, source in self.sources.items() if id(source) in known}
 
     def _stack(self, members: Sequence[str], indices: Mapping[str, int]) -> Source | None:
         if not all(name in indices for name in members):
@@ -146,6 +154,7 @@ class Manifest:
             "kinds": [[list(shape), *rest] for shape, *rest in kinds],
             "entries": rows,
             "tied": {name: list(shape) for name, shape in self.tied.items()},
+            "origins": self.origins,
             "extras": list(self.extras),
             "stacked": list(self.stacked),
         }
@@ -166,7 +175,8 @@ class Manifest:
                 )
             tied = {name: tuple(shape) for name, shape in data["tied"].items()}
             recipe = Recipe._from_dict(data["recipe"])
-            return cls(tuple(entries), recipe, data["config"], tied, tuple(data["extras"]), tuple(data["stacked"]))
+            names = tied, tuple(data["extras"]), tuple(data["stacked"])
+            return cls(tuple(entries), recipe, data["config"], *names, origins=dict(data["origins"]))
         except (AttributeError, LookupError, TypeError, ValueError) as error:
             raise RecipeError(
                 f"The manifest cannot be read ({error!r}). Use one version of qrefit on both sides."

@@ -27,6 +27,7 @@ class Qat:
     recipe: Recipe
     weight_only: frozenset[str]
     modules: list[nn.Module]
+    covered: frozenset[tuple[str, str]]  # Each parameter's name and format.
 
     def remove(self, model: nn.Module) -> None:
         for module in self.modules:
@@ -79,7 +80,9 @@ def enable_qat(
         vars(module)[_slot(module)] = stand_in.forward
         if isinstance(stand_in, Bypass):
             vars(module)[BYPASSED] = True
-    vars(inner)[QAT] = Qat(recipe, formats, [module for module, _ in forwards])
+    rounded = (each.weights.values() for _, each in forwards if isinstance(each, QuantizedForward))
+    covered = frozenset((weight.name, weight.format) for weights in rounded for weight in weights)
+    vars(inner)[QAT] = Qat(recipe, formats, [module for module, _ in forwards], covered)
     if sites:
         scales.attach(inner)
 

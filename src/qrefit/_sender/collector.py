@@ -13,6 +13,7 @@ from qrefit._errors import QrefitError
 from qrefit._manifest import Manifest
 from qrefit._manifest.entry import Entry
 from qrefit._weights import NamedTensors, unwrap_name
+from qrefit._weights.ties import still_tied
 
 # A borrowed tensor of this size is quantized at once. For a smaller one, a copy costs less than a launch.
 _LARGE = 16 << 20
@@ -79,7 +80,10 @@ class Collector:
 
     def batches(self, named: NamedTensors, budget: int) -> Iterator[list[Run]]:
         """Runs, a layer at a time. A stream's tensors may change or be freed once the next batch is asked for."""
-        if isinstance(named.items, Sized) and not named.borrowed:
+        at_once = isinstance(named.items, Sized) and not named.borrowed
+        if ties := self._index.manifest.ties:
+            named = named._replace(items=still_tied(named.items, ties, sampled=named.borrowed))
+        if at_once:
             self._take(named.items)
             self._require_all()
             self._check_dtypes()

@@ -15,7 +15,6 @@ from qrefit._link.link import Link
 from qrefit._link.pending import Pending
 from qrefit._link.report import SyncReport
 from qrefit._manifest import Manifest
-from qrefit._recipe import Recipe
 from qrefit._sharded.flow import Flow
 from qrefit._sharded.ranks import Halted, Ranks
 from qrefit._sharded.sender import ShardedSender
@@ -28,7 +27,7 @@ _UNCHANGED = "Nothing changed."
 class _Unchecked(Agreement):
     """For a rank without engines. Those that have some compare the QAT with them."""
 
-    def _check(self, recipe: Recipe, weight_only: frozenset[str]) -> None:
+    def _check(self, *terms: Any) -> None:
         pass
 
 

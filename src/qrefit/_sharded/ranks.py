@@ -9,7 +9,7 @@ import signal
 import threading
 import time
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any, NamedTuple
 
 import torch
@@ -124,7 +124,9 @@ class Ranks:
     def _collective(self) -> Iterator[None]:
         """If a collective fails, the ranks can tell each other nothing more."""
         try:
-            yield
+            # NCCL sends objects from the thread's current GPU, and a new thread starts on the first.
+            with torch.cuda.device(self.device) if self.device.type == "cuda" else nullcontext():
+                yield
         except RuntimeError as error:
             raise SyncError(
                 f"The trainer's process group failed on {self.name([self.rank])}: {error}. "

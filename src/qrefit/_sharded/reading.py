@@ -14,7 +14,8 @@ from qrefit._weights.derived import is_sharded
 from qrefit._weights.handover import Handover
 from qrefit._weights.modules import model_of, walk
 from qrefit._weights.scales import OWNER, is_state
-from qrefit._weights.tensors import _EXPECTED, _checked, _computed, _still_tied
+from qrefit._weights.tensors import _EXPECTED, _checked, _computed
+from qrefit._weights.ties import still_tied
 
 
 def _is_freed(tensor: torch.Tensor) -> bool:
@@ -29,7 +30,7 @@ class Reading:
         weights = handover.weights
         self.found: list[tuple[str, Local]] = []
         self.derived: list[tuple[str, Any]] = []
-        self._ties = getattr(model_of(weights), "all_tied_weights_keys", None)
+        self.copied_bytes = 0
         borrowed = not isinstance(weights, nn.Module | Sized)
         for name, tensor in map(_checked, self._pairs(handover)):
             if is_state(name):
@@ -39,6 +40,7 @@ class Reading:
             if borrowed and not isinstance(tensor, nn.Parameter):
                 # The ranks plan together once all have read to the end, and a stream may reuse its buffer by then.
                 local = local._replace(tensor=local.tensor.clone())
+                self.copied_bytes += local.tensor.nbytes
             self.found.append((name, local))
 
     def _pairs(self, handover: Handover) -> Iterator[Any]:
@@ -69,7 +71,7 @@ class Reading:
                 local = Local(local.tensor[start:stop].clone(), tensor.shape, kept)
             self.found.append((name, local))
 
-    def check(self) -> None:
+    def check(self, ties: Mapping[str, str]) -> None:
         """Call when all is read."""
         if self.derived:
             warnings.warn(
@@ -77,12 +79,11 @@ class Reading:
                 "full precision, and every rank keeps its share of the results until the sync ends.",
                 stacklevel=2,
             )
-        tied = {*self._ties, *self._ties.values()} if self._ties else ()
         alike: dict[object, list[tuple[str, torch.Tensor]]] = {}
         for name, local in self.found:
-            if name in tied:
+            if name in ties:
                 alike.setdefault(local.spans, []).append((name, local.tensor))
             if _is_freed(local.tensor):
                 raise QrefitError(f"{name} has no memory: it was freed or offloaded. Keep it until sync returns.")
         for pairs in alike.values():
-            list(_still_tied(pairs, self._ties or {}))
+            list(still_tied(pairs, ties))

@@ -1,5 +1,6 @@
 """`Sender` for weights that are spread over ranks. Every rank that has engines gets the same buckets."""
 
+import warnings
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -65,13 +66,19 @@ class ShardedSender(Sender):
         handover.renew = False  # It would call collectives of its own, which a rank that has failed does not reach.
         with ranks.guard():
             reading = Reading(handover)
+            if reading.copied_bytes > self._size:
+                warnings.warn(
+                    "With a process group, a one-pass stream is copied and held until the sync ends, which takes more "
+                    "than a bucket here. Give a module, a mapping or a list.",
+                    stacklevel=2,
+                )
         handover.renew = renew
         ranks.vote()
         for prefix, make in reading.derived:
             with ranks.guard():
                 reading.derive(prefix, make)
         with ranks.guard():
-            reading.check()
+            reading.check(self._index.manifest.ties)
             return shards_of(self._index.manifest, reading.found)
         return []
 

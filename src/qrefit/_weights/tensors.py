@@ -15,6 +15,7 @@ from qrefit._weights.handover import Handover
 from qrefit._weights.modules import Found, model_of, walk
 from qrefit._weights.names import refuse_ingredient
 from qrefit._weights.scales import OWNER, STATE_KEY, is_state
+from qrefit._weights.ties import still_tied
 
 Pair = tuple[str, torch.Tensor]
 
@@ -94,7 +95,7 @@ def _of_module(module: nn.Module, handover: Handover) -> NamedTensors:
     stored = all(type(value) in _PLAIN and not value.is_meta for _, value in found)
     items = found if stored else _computed(found)
     if ties:
-        items = _still_tied(items, ties)
+        items = still_tied(items, ties)
     return NamedTensors(list(items) if stored else items, not stored, handover.scales)
 
 
@@ -104,19 +105,3 @@ def _computed(found: list[Found]) -> Iterator[Pair]:
             yield _checked((name, whole(value)))
         else:
             yield from _computed(walk(value(), name, []))
-
-
-def _still_tied(items: Iterable[Pair], ties: Mapping[str, str]) -> Iterator[Pair]:
-    """An engine keeps one tensor for a tied pair, so a change to only one of the two could never arrive."""
-    first: dict[str, Pair] = {}
-    origins = {**ties, **{origin: origin for origin in ties.values()}}
-    for name, tensor in items:
-        if name in origins:
-            other_name, other = first.setdefault(origins[name], (name, tensor))
-            if other is not tensor and not torch.equal(other, tensor.to(other)):
-                raise QrefitError(
-                    f"{name} and {other_name} are tied in the model's configuration, but the trainer computes with "
-                    "different values for them. Keep them tied (in PEFT, ensure_weight_tying=True), or start both "
-                    "trainer and engine from a checkpoint with tie_word_embeddings=false."
-                )
-        yield name, tensor
