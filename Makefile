@@ -5,14 +5,15 @@ BIN := $(CURDIR)/$(VENV)/bin
 # The release that the tests are run with. It is pinned only where no GPU has a say in the choice.
 CPU_TORCH := torch==2.13.0
 
-.PHONY: demo test lint test-unit test-wheel
+.PHONY: demo test lint test-unit test-pretrained test-wheel
 
 demo: $(VENV)/.installed
 	"$(BIN)/qrefit" demo $(ARGS)
 
 # The installs share a build folder, so they go one by one. The suites then run two at a time, each on one thread.
 test: $(VENV)/.installed-test .venv-sglang-1.0.1/.installed .venv-sglang-0.5.12/.installed .venv-vllm/.installed
-	OMP_NUM_THREADS=1 $(MAKE) --jobs=2 --output-sync lint test-sglang-1.0.1 test-unit test-sglang-0.5.12 test-vllm test-wheel
+	OMP_NUM_THREADS=1 $(MAKE) --jobs=2 --output-sync \
+		lint test-sglang-1.0.1 test-unit test-pretrained test-sglang-0.5.12 test-vllm test-wheel
 
 lint: $(VENV)/.installed-test
 	"$(BIN)/ruff" check .
@@ -20,7 +21,11 @@ lint: $(VENV)/.installed-test
 	"$(BIN)/mypy"
 
 test-unit: $(VENV)/.installed-test
-	"$(BIN)/python" -m pytest --ignore=tests/sglang $(ARGS)
+	"$(BIN)/python" -m pytest -m "not pretrained" $(ARGS)
+
+# In a process of their own, since the allocator keeps the gigabytes that they free.
+test-pretrained: $(VENV)/.installed-test
+	"$(BIN)/python" -m pytest -m pretrained $(ARGS)
 
 # Builds a wheel, installs it outside the checkout, and runs the demo from there.
 test-wheel: $(VENV)/.installed-test

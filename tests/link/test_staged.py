@@ -240,7 +240,8 @@ def test_an_engine_with_an_image_wakes_up_without_the_trainer(engine, monkeypatc
 
 def tensor_bytes():
     gc.collect()
-    storages = (each.untyped_storage() for each in gc.get_objects() if type(each) in (torch.Tensor, torch.nn.Parameter))
+    tensors = (each for each in gc.get_objects() if type(each) in (torch.Tensor, torch.nn.Parameter))
+    storages = (each.untyped_storage() for each in tensors if each.layout == torch.strided)
     return sum({storage.data_ptr(): storage.nbytes() for storage in storages if storage.device.type == "cpu"}.values())
 
 

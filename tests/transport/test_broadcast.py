@@ -1,7 +1,6 @@
 """Several engines, each in a process of its own, over Gloo."""
 
 import multiprocessing
-import multiprocessing.forkserver
 import signal
 import time
 
@@ -31,7 +30,6 @@ def start():
     for process in processes:
         process.kill()
         process.join()
-    multiprocessing.forkserver._forkserver._stop()
 
 
 def holds(url, seed):
