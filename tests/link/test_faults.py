@@ -7,6 +7,7 @@ import pytest
 import torch
 
 import qrefit
+from qrefit._link import attempt
 from qrefit._receiver import layer, receiver, rollback
 from qrefit.engines._embedded.packed import Packed
 from tests import refit
@@ -82,6 +83,7 @@ STEPS = {
     "bucket": (receiver.Receiver, "receive"),
     "begin": (receiver.Receiver, "begin"),
     "vote": (receiver.Receiver, "vote"),
+    "between reading and committing": (attempt.Attempt, "start"),
 }
 
 

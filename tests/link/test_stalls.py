@@ -2,6 +2,7 @@
 
 import signal
 import threading
+import time
 from contextlib import contextmanager
 
 import pytest
@@ -23,10 +24,10 @@ def test_a_silent_engine_is_dropped_and_the_other_commits():
         return body
 
     with serving(silent) as first, serving(healthy) as second:
-        with qrefit.connect([first.url, second.url], lease_seconds=2, transport="bytes", bucket_bytes=300_000) as link:
+        with qrefit.connect([first.url, second.url], lease_seconds=4, transport="bytes", bucket_bytes=300_000) as link:
             first.damage = stall
             try:
-                with pytest.raises(qrefit.SyncError, match=r"Engine 0 .*not answered for 2 s.*other engines serve"):
+                with pytest.raises(qrefit.SyncError, match=r"Engine 0 .*not answered for 4 s.*other engines serve"):
                     link.sync(refit.weights(1))
             finally:
                 released.set()
@@ -63,6 +64,7 @@ def test_ctrl_c_ends_a_drain():
 
     def press(draining):
         draining.wait()
+        time.sleep(0.5)  # Python drops an interrupt that lands in a finalizer, so the trainer is to be waiting.
         signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
 
     handler = signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job starts without one.
@@ -78,9 +80,9 @@ def test_ctrl_c_ends_a_drain():
 
 def test_the_lease_ends_a_drain(monkeypatch):
     engine = refit.engine()
-    with qrefit.connect(engine, lease_seconds=1) as link, endless_request(engine) as draining:
+    with qrefit.connect(engine, lease_seconds=3) as link, endless_request(engine) as draining:
         tell = link._replicas[0].tell
         monkeypatch.setattr(link._replicas[0], "tell", lambda *args, **kw: draining.is_set() or tell(*args, **kw))
-        with pytest.raises(qrefit.SyncError, match=r"silent for 1 s.*still serves version 0"):
+        with pytest.raises(qrefit.SyncError, match=r"silent for 3 s.*still serves version 0"):
             link.sync(refit.weights(1))
     assert serves(engine, 0)

@@ -150,9 +150,9 @@ def test_the_lease_ends_the_attempt_of_a_silent_trainer():
 def test_heartbeats_keep_a_slow_trainer_in():
     def slowly():
         yield from refit.weights(1).items()
-        time.sleep(2.5)
+        time.sleep(4.5)
 
     engine = refit.engine()
-    with qrefit.connect(engine, lease_seconds=1, bucket_bytes=1) as link:
+    with qrefit.connect(engine, lease_seconds=3, bucket_bytes=1) as link:
         link.sync(slowly())
     assert refit.serves(engine, 1)

@@ -26,7 +26,7 @@ class _EnginesFailed(Exception):
 class Attempt:
     """An engine that fails drops out, and the others finish. `terms` are the fields of `begin` that the link fixes.
 
-    Whichever of `start` and `finish` raises, each engine has been told to undo its part, and the error says more.
+    `start` and `finish` must run under `aborting`, with no gap between them in which Ctrl-C would leave it open.
     """
 
     def __init__(self, replicas: Sequence[Replica], channel: Channel, sender: Sender, terms: Message) -> None:
@@ -100,28 +100,27 @@ class Attempt:
             replica.reset()
             threading.Thread(target=self._beat, args=(replica,), name="qrefit-heartbeat", daemon=True).start()
         self._channel.note_gpu()
-        with self._aborting():
-            started = time.perf_counter()
-            self._begun = self._post("begin", self._replicas, token=self._channel.token, **self._terms)
-            self._wait([], since=started)
-            self._read(weights)
+        started = time.perf_counter()
+        self._begun = self._post("begin", self._replicas, token=self._channel.token, **self._terms)
+        self._wait([], since=started)
+        self._read(weights)
 
     def finish(self, version: int | None) -> None:
         """Returns if every engine committed."""
-        with self._aborting():
-            fields = self._send_rest()
-            self._await_begin()
-            self._wait(self._pending)
-            if version is None:
-                version = max(replica.next_version() for replica in self._standing())
-            started = time.perf_counter()
-            self._wait(self._post("commit", self._standing(), version=version, **fields), "commit", started)
-            if len(self._standing()) < len(self._replicas):
-                raise _EnginesFailed
+        fields = self._send_rest()
+        self._await_begin()
+        self._wait(self._pending)
+        if version is None:
+            version = max(replica.next_version() for replica in self._standing())
+        started = time.perf_counter()
+        self._wait(self._post("commit", self._standing(), version=version, **fields), "commit", started)
+        if len(self._standing()) < len(self._replicas):
+            raise _EnginesFailed
         self._over.set()
 
     @contextmanager
-    def _aborting(self) -> Iterator[None]:
+    def aborting(self) -> Iterator[None]:
+        """On an error each engine is told to undo its part, and the error says what it then serves."""
         try:
             yield
         except _EnginesFailed:

@@ -23,6 +23,7 @@ from qrefit._recipe import Recipe
 from qrefit._sender import Sender
 from qrefit._transaction.messages import is_count
 from qrefit._transport.wire import Message
+from qrefit._weights.handover import Handover
 
 
 def _close(channel: Channel, replicas: Sequence[Replica], stage: Stage | None) -> None:
@@ -73,27 +74,28 @@ class Link:
         finally:
             self._busy.release()
 
-    def _start(self, weights: Any, version: int | None, verify: bool) -> tuple[Attempt, Callable[[], None]]:
-        """Reads the weights. Returns the attempt, and what is to be called once it has committed."""
+    def _prepare(self, weights: Any, version: int | None, verify: bool) -> tuple[Attempt, Handover, Callable[[], None]]:
+        """An attempt, the weights to start it with, and what is to be called once it has committed."""
         if version is not None and not is_count(version):
             raise SyncError(f"version is {version!r}. Give a whole number, 0 or more. Nothing changed.")
         terms = self._options.terms() | {"digest": self._manifest.digest, "verify": verify}
         parts = self._replicas, self._channel, self._sender, terms
         attempt = Attempt(*parts) if verify or self._stage is None else StagedAttempt(*parts, self._stage)
         handover = self._agreement.open(weights, verify=verify)
-        attempt.start(handover)
 
         def conclude() -> None:
             self._agreement.commit(handover)
             for notice in sorted({text for replica in self._replicas for text in replica.replies["commit"]["notices"]}):
                 warnings.warn(notice, stacklevel=4)
 
-        return attempt, conclude
+        return attempt, handover, conclude
 
     def _run(self, weights: Any, version: int | None, verify: bool) -> Attempt:
         with self._alone():
-            attempt, conclude = self._start(weights, version, verify)
-            attempt.finish(version)
+            attempt, handover, conclude = self._prepare(weights, version, verify)
+            with attempt.aborting():
+                attempt.start(handover)
+                attempt.finish(version)
             conclude()
             return attempt
 
@@ -133,13 +135,16 @@ class Link:
         """
         with self._alone(background=True):
             started = time.perf_counter()
-            attempt, conclude = self._start(weights, version, verify=False)
+            attempt, handover, conclude = self._prepare(weights, version, verify=False)
 
             def finish() -> SyncReport:
-                attempt.finish(version)
+                with attempt.aborting():
+                    attempt.finish(version)
                 return self._report(attempt, started)
 
-            self._pending = Pending(finish, conclude)
+            with attempt.aborting():
+                attempt.start(handover)
+                self._pending = Pending(finish, conclude)
             return self._pending
 
     def add(self, engine: Any, *, api_key: str | None = None) -> None:
