@@ -6,7 +6,7 @@ import time
 import uuid
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from concurrent.futures import Future
+from concurrent.futures import Future, wait
 from contextlib import contextmanager
 from typing import Any
 
@@ -48,6 +48,9 @@ class Attempt:
     def _wait(self, futures: list[Future[None]], phase: str = "wait", since: float | None = None) -> None:
         started = time.perf_counter() if since is None else since
         for future in futures:
+            # A Ctrl-C that comes just before a wait is not raised until that wait ends.
+            while not future.done():
+                wait([future], timeout=0.2)
             future.result()
         self.seconds.update({phase: time.perf_counter() - started})
         if not self._standing():
