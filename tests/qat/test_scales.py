@@ -11,6 +11,9 @@ from safetensors.torch import load_file
 
 import qrefit
 from qrefit import EmbeddedEngine, QrefitError, Recipe, RecipeError, SyncError
+from qrefit._mismatch.prompts import Prompt
+from qrefit._mismatch.study import Study
+from qrefit._mismatch.trainer import with_qat
 from qrefit._weights import named_tensors
 from tests.tiny_models import tiny_model
 from tests.trainers import engine_scales, logprobs, tokens
@@ -104,6 +107,7 @@ FORMS = {
 
 
 @pytest.mark.parametrize("form", FORMS.values(), ids=FORMS)
+@pytest.mark.filterwarnings("ignore:Several models")
 def test_scales_travel_in_a_state_dict_and_the_model_hears_of_the_commit(model, engine, link, form):
     bystander = copy.deepcopy(model)
     bystander.state_dict()
@@ -112,6 +116,25 @@ def test_scales_travel_in_a_state_dict_and_the_model_hears_of_the_commit(model, 
     assert max(engine_scales(engine).values()) < 1 and agree(model, engine)
     assert link.verify(form(state)) == []
     assert set(in_use(bystander).values()) == {1.0}
+
+
+def test_of_two_models_in_one_state_the_one_that_was_synced_hears_of_it(model, engine, link):
+    state, bystander = model.state_dict(), copy.deepcopy(model)
+    bystander.state_dict()
+    link.sync(state)
+    assert agree(model, engine) and set(in_use(bystander).values()) == {1.0}
+    with pytest.warns(UserWarning, match="Several models"):
+        link.sync(copy.deepcopy(state))
+
+
+def test_mismatch_scores_a_served_checkpoint_with_its_scales(model, tmp_path):
+    scales = model._qrefit_scales
+    scales.adopt(dict.fromkeys(scales.state().in_use, -12))  # These saturate, so they show.
+    model.save_pretrained(tmp_path)
+    study = Study(tmp_path, [Prompt([1, 2, 3], "A prompt")], sequences=1, max_tokens=4, device="cpu")
+    recipe = study.prepare_server(EmbeddedEngine(tmp_path, RECIPE, device="cpu"))
+    with with_qat(study.trainer, recipe, study.scales.get(recipe)):
+        assert torch.equal(logprobs(study.trainer, tokens()), logprobs(model, tokens()))
 
 
 def test_scales_that_come_late_in_a_stream_or_not_at_all_are_reported(model, engine, link):

@@ -25,7 +25,7 @@ from qrefit._mismatch.statistics import Mismatch, compare
 from qrefit._mismatch.trainer import load_trainer, score, with_qat
 from qrefit._recipe import Recipe
 from qrefit._weights import Checkpoint
-from qrefit._weights.scales import OWNER, ScaleState
+from qrefit._weights.scales import OWNER, ScaleState, is_state
 from qrefit.engines._embedded.engine import EmbeddedEngine, _usable
 
 EMBEDDED = "embedded"
@@ -119,10 +119,13 @@ class Study:
             if sync:
                 link.sync(self.trainer if self.calibrate(recipe) else self.checkpoint)
             elif differing := link.verify(self.checkpoint):
+                what = "weights or activation scales" if self._has_static_scales(recipe) else "weights"
                 raise QrefitError(
-                    f"{url} serves other weights than MODEL's, in {summary(differing, 3)}. Nothing was changed. "
+                    f"{url} serves other {what} than MODEL's, in {summary(differing, 3)}. Nothing was changed. "
                     "Give the checkpoint that it serves, or add --sync to replace its weights."
                 )
+            elif saved := [name for name in self.checkpoint if is_state(name)]:
+                self.scales[recipe] = ScaleState.from_tensor(self.checkpoint[saved[0]])
             elif self._has_static_scales(recipe):
                 warnings.warn(f"{url} has NVFP4's default activation scales. --sync calibrates them.", stacklevel=2)
         return recipe

@@ -9,7 +9,9 @@ A scale is two to the power of its exponent. `null` is a scale that was never me
 """
 
 import hashlib
+import itertools
 import json
+import warnings
 import weakref
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -79,17 +81,28 @@ class Owner(Protocol):
         """Computes with these from now on, because an engine does."""
 
 
-# A state_dict has no way back to its model, and a trainer may copy its tensors. So they are known by their content.
-_OWNERS: weakref.WeakValueDictionary[bytes, Any] = weakref.WeakValueDictionary()
+# A state_dict has no way back to its model, and a trainer may copy its tensors. So they are known by their content,
+# and equal ones by their address. For each owner and content, this has when and where it was last saved.
+_SAVED: weakref.WeakKeyDictionary[Any, dict[bytes, tuple[int, int]]] = weakref.WeakKeyDictionary()
+_TIMES = itertools.count()
 
 
 def remember_owner(tensor: torch.Tensor, owner: Owner) -> None:
-    _OWNERS[hashlib.sha256(_content(tensor)).digest()] = owner
+    _SAVED.setdefault(owner, {})[hashlib.sha256(_content(tensor)).digest()] = next(_TIMES), tensor.data_ptr()
 
 
 def owner_of(tensor: torch.Tensor) -> Owner | None:
-    """The model in this process that last put this state in a state_dict."""
-    return _OWNERS.get(hashlib.sha256(_content(tensor)).digest())
+    """The model in this process that put this state in a state_dict."""
+    digest = hashlib.sha256(_content(tensor)).digest()
+    found = {saved[digest]: owner for owner, saved in list(_SAVED.items()) if digest in saved}
+    exact = [key for key in found if key[1] == tensor.data_ptr()]
+    if len(found) > 1 and not exact:
+        warnings.warn(
+            f"Several models have saved this {STATE_KEY}, and the latest is taken for the one that is synced. "
+            "Give the model itself to sync, or pass that tensor on without copying it.",
+            stacklevel=2,
+        )
+    return found[max(exact or found)] if found else None
 
 
 def is_state(name: str) -> bool:
