@@ -52,8 +52,10 @@ def on_each_rank(folder, scratch, rank):
     model, plain = sharded(1, first=True), tiny_model("qwen3_moe", 1)
     qrefit.enable_qat(plain, RECIPE)
     both = [gradients(plain, tokens(seed)) for seed in range(2)]
-    for name, gradient in gradients(model, tokens(rank)).items():
-        assert torch.equal(gradient.full_tensor(), (both[0][name].float() + both[1][name].float()) / 2), name
+    for switch in (model.gradient_checkpointing_enable, model.gradient_checkpointing_disable):
+        switch()
+        for name, gradient in gradients(model, tokens(rank)).items():
+            assert torch.equal(gradient.full_tensor(), (both[0][name].float() + both[1][name].float()) / 2), name
 
     # Only one rank sees an outlier.
     for each in (plain, model) if rank else (plain,):

@@ -11,9 +11,8 @@ from torch._dynamo.backends.common import aot_autograd
 from torch._functorch.partitioners import min_cut_rematerialization_partition
 
 import qrefit
-from qrefit import QrefitError, Recipe
+from qrefit import QrefitError, Recipe, _kernels
 from qrefit._formats import FORMATS
-from qrefit._qat import rounding
 from tests.tiny_models import tiny_model
 from tests.trainers import assert_same, gradients, logprobs, tokens
 
@@ -32,14 +31,14 @@ def trainer(recipe=NVFP4, family="qwen3_moe", experts=None, **overrides):
 @pytest.fixture
 def made(monkeypatch):
     """A weak reference to the storage of each rounded weight."""
-    storages, original = [], rounding._weight
+    storages, original = [], _kernels.fake_quantize
 
     def recorded(*arguments):
         weight = original(*arguments)
         storages.append(weakref.ref(weight.untyped_storage()))
         return weight
 
-    monkeypatch.setattr(rounding, "_weight", recorded)
+    monkeypatch.setattr(_kernels, "fake_quantize", recorded)
     return storages
 
 
@@ -206,6 +205,18 @@ def test_layers_share_a_compiled_graph_which_follows_the_switch():
     assert len(graphs) == 2
 
 
+def test_qat_can_be_switched_off_before_a_compiled_backward_pass():
+    torch._dynamo.reset()
+    plain, model = trainer(family="llama"), trainer(family="llama")
+    model.model.layers[0].mlp.down_proj.compile(backend="aot_eager")
+    loss = logprobs(model, tokens()).sum()
+    qrefit.disable_qat(model)
+    gc.collect()
+    loss.backward()
+    logprobs(plain, tokens()).sum().backward()
+    assert torch.equal(model.model.embed_tokens.weight.grad, plain.model.embed_tokens.weight.grad)
+
+
 @pytest.mark.gpu
 def test_inductor_on_a_gpu():
     torch._dynamo.reset()
@@ -218,3 +229,20 @@ def test_inductor_on_a_gpu():
     # Inductor rounds between fused steps less often than eager PyTorch does.
     assert (ours - theirs).float().norm() < 0.05 * theirs.float().norm()
     assert model.down_proj.forward.__self__.weights["weight"].site.observed() is not None
+
+
+@pytest.mark.gpu
+def test_cuda_graphs_follow_new_scales_and_weights():
+    torch._dynamo.reset()
+    models = [trainer(family="llama").cuda() for _ in range(2)]
+    layers = [model.model.layers[0].mlp.down_proj for model in models]
+    forwards = layers[0], torch.compile(lambda x: layers[1](x * 2) * 2, fullgraph=True, mode="reduce-overhead")
+    for step in range(5):
+        x = torch.randn(64, layers[0].in_features, dtype=torch.bfloat16, device="cuda") * 64**step
+        with torch.no_grad():
+            assert torch.equal(forwards[0](x * 2) * 2, forwards[1](x))
+        states = [model._qrefit_scales.state() for model in models]
+        assert states[0] == states[1]
+        for model, layer in zip(models, layers, strict=True):
+            model._qrefit_scales.adopt(states[0].proposed)
+            layer.weight.data *= 1.3

@@ -11,10 +11,18 @@ from qrefit._kernels.runs import NATIVE_DTYPES, stack_run
 from qrefit._kernels.steps import Step, input_step, weight_step
 
 
-def matrix_amax(weight: torch.Tensor, dtype: torch.dtype | None = None) -> torch.Tensor:
-    """The largest magnitude of each matrix of `[..., rows, cols]` after rounding to `dtype`, as float32."""
+def matrix_amax(
+    weight: torch.Tensor, dtype: torch.dtype | None = None, amax: torch.Tensor | None = None
+) -> torch.Tensor:
+    """The largest magnitude of each matrix of `[..., rows, cols]` after rounding to `dtype`, as float32.
+
+    Given `amax`, an earlier result of the same shape, it raises that.
+    """
     stack, dtype = _stack(weight), dtype or weight.dtype
-    amax = torch.zeros(weight.shape[:-2], dtype=torch.float32, device=weight.device)
+    if amax is None:
+        amax = torch.zeros(weight.shape[:-2], dtype=torch.float32, device=weight.device)
+    elif (amax.shape, amax.device) != (weight.shape[:-2], weight.device):
+        raise QrefitError("Matrices that share a global scale must be on one device, and stacked alike.")
     if stack.numel() and stack.dtype in NATIVE_DTYPES and (launch := backends.launcher(amax.device.type, dtype)):
         launch(Step("measure", dtype), [stack_run(stack, amax=amax.data_ptr())], amax.device)
     else:
@@ -194,6 +202,8 @@ def _stacked(quantized: QuantizedTensor) -> QuantizedTensor:
 
 
 def _per_matrix(values: torch.Tensor, matrices: torch.Tensor) -> torch.Tensor:
+    if (values.shape, values.dtype, values.device) == (matrices.shape[:-2], torch.float32, matrices.device):
+        return values.detach().reshape(-1).contiguous()
     return values.detach().to(matrices.device, torch.float32).expand(matrices.shape[:-2]).reshape(-1).contiguous()
 
 

@@ -7,9 +7,7 @@ Scales are powers of two. Reciprocals are then exact, a rounded activation is ex
 only the blocks that were saturated or subnormal under the old one.
 """
 
-import itertools
 import math
-import weakref
 from collections.abc import Sequence
 from typing import Any
 
@@ -17,11 +15,10 @@ import torch
 from torch import nn
 
 from qrefit import _kernels
+from qrefit._qat.handles import Handled
 from qrefit._weights.scales import MAX_EXPONENT, OWNER, STATE_KEY, Exponents, ScaleState, remember_owner, scale_of
 
 _LARGEST_VALUE = 448 * 6
-_NUMBERS = itertools.count()
-_SITES: weakref.WeakValueDictionary[int, "Site"] = weakref.WeakValueDictionary()
 
 
 def in_backward() -> bool:
@@ -29,47 +26,45 @@ def in_backward() -> bool:
     return torch._C._current_graph_task_id() != -1
 
 
-class Site:
+class Site(Handled):
     """One input with a static scale, and the names of the entries that multiply it.
 
     Its tensors are no buffers: casts, `to_empty` and DDP's broadcast would all overwrite those.
     """
 
     def __init__(self, names: Sequence[str], exponent: int | None = None, noted: int | None = None) -> None:
+        super().__init__()
         self.names = tuple(names)
         self.exponent = exponent
         self.noted = noted  # An exponent that was observed elsewhere: on another rank, or before a resume.
         self.rounds = True
         self._peaks: dict[torch.device, torch.Tensor] = {}
         self._used: tuple[int | None, torch.Tensor] | None = None
-        number = next(_NUMBERS)
-        _SITES[number] = self
-        # Compiled code gets a tensor, so that one graph serves every layer and every scale.
-        with torch.inference_mode(False):
-            self.handle = torch.tensor(number, device="cpu")
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Site, (self.names, self.exponent, self.observed())
 
-    @staticmethod
-    def of(handle: torch.Tensor) -> "Site":
-        return _SITES[int(handle)]
-
     def observe(self, x: torch.Tensor) -> torch.Tensor:
         """Notes the largest magnitude in `x`, and returns the scale to round it with."""
+        scale, peak = self.prepare(x)
+        if peak is not None and x.numel():
+            _kernels.measure([_kernels.Job(x.detach().reshape(1, -1, x.shape[-1]))], x.dtype, peak)
+        return scale
+
+    def prepare(self, x: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor | None]:
+        """The scale to round `x` with, and the value to raise to its largest magnitude, unless the pass is repeated."""
         if self._used is not None and self._used[1].device == x.device:
             if in_backward():
-                return self._used[1]
+                return self._used[1], None
         else:
             self._used = None
-        with torch.inference_mode(False):
-            if self._used is None or self._used[0] != self.exponent:
+        if self._used is None or self._used[0] != self.exponent:
+            with torch.inference_mode(False):
                 self._used = self.exponent, x.new_full((), scale_of(self.exponent), dtype=torch.float32)
-            if x.device not in self._peaks:
+        if x.device not in self._peaks:
+            with torch.inference_mode(False):
                 self._peaks[x.device] = x.new_zeros(1, dtype=torch.float32)
-        if x.numel():
-            _kernels.measure([_kernels.Job(x.detach().reshape(1, -1, x.shape[-1]))], x.dtype, self._peaks[x.device])
-        return self._used[1]
+        return self._used[1], self._peaks[x.device]
 
     def peaks(self) -> list[float]:
         return [float(peak) for peak in self._peaks.values()]
@@ -134,10 +129,9 @@ class InputScales:
 
 def _before_saving(model: nn.Module, prefix: str, keep_vars: bool) -> None:
     scales, old = vars(model)[OWNER], model.get_buffer(STATE_KEY)
-    tensor = scales.state().to_tensor()
-    remember_owner(tensor, scales)
     with torch.inference_mode(False):
-        model._buffers[STATE_KEY] = tensor.to("cpu" if old.is_meta else old.device, copy=True)
+        model._buffers[STATE_KEY] = tensor = scales.state().to_tensor().to("cpu" if old.is_meta else old.device)
+    remember_owner(tensor, scales)
 
 
 def _before_loading(model: nn.Module, tensors: dict[str, Any], prefix: str, *rest: Any) -> None:

@@ -13,7 +13,7 @@ from qrefit._errors import QrefitError
 from qrefit._formats import FORMATS
 from qrefit._qat import adapters
 from qrefit._qat.recompute import Recomputed
-from qrefit._qat.rounding import round_input, round_stack, round_weight, weight_amax
+from qrefit._qat.rounding import Guess, round_input, round_lone_weight, round_weight, shared_amax
 from qrefit._qat.scales import Site
 
 
@@ -34,7 +34,7 @@ class Weight:
     input_rule: str | None  # None leaves activations alone.
     fusion: "Fusion"
     site: Site | None = None
-    last_amax: torch.Tensor | None = None
+    guess: Guess = field(default_factory=Guess)
 
     def wrappers(self) -> list[Any]:
         return adapters.adapters_around(self.parent._modules[self.key])
@@ -58,8 +58,10 @@ class Weight:
     def rounded(
         self, deltas: list[adapters.Delta], dtype: torch.dtype, master: torch.Tensor, amax: torch.Tensor | None
     ) -> torch.Tensor:
-        """The engine's weight, to multiply activations of `dtype`."""
+        """The engine's weight, to multiply activations of `dtype`. `amax` is what `Fusion.amax` gives."""
         merged = adapters.merge(master, deltas)
+        if amax is None and FORMATS[self.format].has_global:
+            return round_lone_weight(merged, self.format, self.guess, self.dtype).to(dtype)
         return round_weight(merged, self.format, self.rule, self.shards, amax, self.dtype).to(dtype)
 
     def traced(self, dtype: torch.dtype) -> torch.Tensor:
@@ -70,14 +72,10 @@ class Weight:
         )
 
     def made(self, dtype: torch.dtype, amax: torch.Tensor | None) -> tuple[torch.Tensor, Recomputed]:
-        """The weight, and the way to make it again. `amax` is its fusion group's, unless it is alone there."""
+        """The weight, and the way to make it again."""
         master, deltas = self.sources()
-        if amax is None and FORMATS[self.format].has_global:
-            value, amax = round_stack(adapters.merge(master, deltas), self.format, self.last_amax, self.dtype)
-            value, self.last_amax = value.to(dtype), amax
-        else:
-            value = self.rounded(deltas, dtype, master, amax)
-        again = partial(self.rounded, deltas, dtype, master, amax)
+        value = self.rounded(deltas, dtype, master, amax)
+        again = partial(self.rounded, deltas, dtype, master, self.guess.amax if amax is None else amax)
         return value, Recomputed(self.name, again, [master, *adapters.factors(deltas)])
 
     def round_input(self, x: torch.Tensor) -> torch.Tensor:
@@ -96,13 +94,12 @@ class Fusion:
         return {"weights": self.weights, "_waiting": set(), "_shared": None}
 
     def amax(self) -> torch.Tensor | None:
-        largest = None
-        for weight in self.weights:
-            if FORMATS[weight.format].has_global:
-                with torch.no_grad():
-                    own = weight_amax(adapters.merge(*weight.sources()), weight.dtype)
-                largest = own if largest is None else torch.maximum(largest, own)
-        return largest
+        """The largest magnitude of the weights that share a global scale, or None if none do."""
+        first = self.weights[0]
+        if len(self.weights) == 1 or not FORMATS[first.format].has_global:
+            return None
+        with torch.no_grad():
+            return shared_amax([adapters.merge(*weight.sources()) for weight in self.weights], first.dtype)
 
     def share(self, weight: Weight, x: torch.Tensor, dtype: torch.dtype) -> tuple[torch.Tensor, torch.Tensor | None]:
         """The rounded input and the `amax`. The first weight to get `x` makes them, and the others take them once."""

@@ -103,12 +103,25 @@ def _fp8_input(x, amax, CARRY: tl.constexpr, NATIVE: tl.constexpr):
 
 
 @triton.jit
-def _nvfp4_input(x, amax, outer, NATIVE: tl.constexpr):
+def nvfp4_input(x, amax, outer, NATIVE: tl.constexpr):
+    """`[blocks, 16]` activations rounded, given each block's largest magnitude and static scale."""
     outer = tl.maximum(outer, NVFP4_SMALLEST_GLOBAL_SCALE, propagate_nan=tl.PropagateNan.ALL)
     size = round_element((amax * (1 / 6)) * tl.div_rn(constant(1.0), outer), False, NATIVE)
     multiplier = tl.where(size == 0, 0.0, tl.div_rn(constant(1.0), tl.where(size == 0, 1.0, size) * outer))
     values = round_element(x * multiplier[:, None], True, NATIVE)
     return values * nan_unless_finite(size, amax)[:, None] * outer[:, None]
+
+
+@triton.jit
+def nvfp4_scaled(x, amax, matrix_amax, NATIVE: tl.constexpr):
+    """`[blocks, 16]` weights divided by their scales; the blocks' scales as codes and as values; the global scale."""
+    outer = tl.div_rn(matrix_amax, constant(448.0 * 6))
+    outer = tl.maximum(outer, NVFP4_SMALLEST_GLOBAL_SCALE, propagate_nan=tl.PropagateNan.ALL)
+    # The upper bound changes no result, and keeps `divide` finite when a given amax is too small.
+    sixth = tl.minimum(divide_by_e4m3(amax, constant(6.0), NATIVE), outer * 512.0)
+    code = encode_e4m3(tl.maximum(divide(sixth, outer, NATIVE), NVFP4_SMALLEST_SCALE), NATIVE)
+    size = decode_e4m3(code, NATIVE)
+    return x * divide_by_e4m3(tl.div_rn(constant(1.0), outer), size, NATIVE)[:, None], code, size, outer
 
 
 @triton.jit
@@ -158,16 +171,10 @@ def _rows(
         per_row = cols // WIDTH
         row = first // per_row + ((first % per_row).to(block.dtype) + block) // per_row.to(block.dtype)
         outer = tl.load(pointer(amax_slot, tl.float32, 4) + row * tag, mask=exists, other=1.0)
-        values = _nvfp4_input(x, amax, outer, NATIVE)
+        values = nvfp4_input(x, amax, outer, NATIVE)
     elif OP != "dequantize":
         if FORMAT == "nvfp4":
-            outer = tl.div_rn(tl.load(pointer(amax_slot, tl.float32, 4) + matrix), constant(448.0 * 6))
-            outer = tl.maximum(outer, NVFP4_SMALLEST_GLOBAL_SCALE, propagate_nan=tl.PropagateNan.ALL)
-            # The upper bound changes no result, and keeps `divide` finite when a given amax is too small.
-            sixth = tl.minimum(divide_by_e4m3(amax, constant(6.0), NATIVE), outer * 512.0)
-            code = encode_e4m3(tl.maximum(divide(sixth, outer, NATIVE), NVFP4_SMALLEST_SCALE), NATIVE)
-            size = decode_e4m3(code, NATIVE)
-            x *= divide_by_e4m3(tl.div_rn(constant(1.0), outer), size, NATIVE)[:, None]
+            x, code, size, outer = nvfp4_scaled(x, amax, tl.load(pointer(amax_slot, tl.float32, 4) + matrix), NATIVE)
             power = constant(1.0)
         else:
             exponent = _exponent(amax, CARRY, FP4)
