@@ -1,10 +1,14 @@
 """With LoRA it is the merged weight that is quantized."""
 
+import shutil
+
 import pytest
 import torch
+import torch.distributed as dist
 
 import qrefit
 from qrefit import EmbeddedEngine, QrefitError, Recipe
+from qrefit._qat.adapters import merge
 from tests.tiny_models import tiny_model
 from tests.trainers import assert_same, gradients, logprobs, tokens
 
@@ -53,6 +57,58 @@ def test_it_compiles_as_one_graph():
     expected = gradients(model, tokens())
     model.base_model.model.model.layers[0].mlp.compile(fullgraph=True, backend="aot_eager")
     assert_same(gradients(model, tokens()), expected)
+
+
+@pytest.mark.skipif(not shutil.which("g++"), reason="Inductor needs a C++ compiler")
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_inductor_skips_no_rounding_of_the_merge(device):
+    torch._dynamo.reset()
+    model = adapted(tiny_model("llama", num_hidden_layers=1), target_modules=["up_proj"]).to(device, torch.bfloat16)
+    qrefit.enable_qat(model, Recipe("nvfp4", activations=False))
+    layer = model.base_model.model.model.layers[0].mlp.up_proj
+    identity = torch.eye(layer.in_features, dtype=torch.bfloat16, device=device)
+    with torch.no_grad():
+        assert torch.equal(torch.compile(layer, fullgraph=True)(identity), layer(identity))
+
+
+@pytest.mark.skipif(not shutil.which("g++"), reason="Inductor needs a C++ compiler")
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_nor_of_an_adapter_that_is_narrower_than_its_stack(device):
+    torch._dynamo.reset()
+    model = adapted(tiny_model("qwen3_moe").float(), target_parameters=["mlp.experts.down_proj"]).to(device)
+    layer = model.base_model.model.model.layers[0].mlp.experts
+    layer.lora_A.bfloat16(), layer.lora_B.bfloat16()
+    arguments = layer.get_param(), [(layer, "default")]
+    with torch.no_grad():
+        compiled = torch.compile(merge, fullgraph=True)(*arguments)
+        layer.merge()
+    assert torch.equal(compiled, layer.get_param())
+
+
+@pytest.fixture(params=[("cpu", "gloo"), pytest.param(("cuda", "nccl"), marks=pytest.mark.gpu)], ids=str)
+def mesh(request):
+    device, backend = request.param
+    dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
+    yield dist.init_device_mesh(device, (1,))
+    dist.destroy_process_group()
+
+
+def test_under_fsdp_with_checkpointing(folder_of, mesh):
+    from torch.distributed.fsdp import fully_shard
+
+    recipe, ids = Recipe("nvfp4", "nvfp4"), tokens().to(mesh.device_type)
+    plain, model = (adapted(tiny_model("qwen3_moe")).to(ids.device).train() for _ in range(2))
+    for module in (*model.base_model.model.model.layers, model):
+        fully_shard(module, mesh=mesh)
+    model.gradient_checkpointing_enable()
+    for each in (plain, model):
+        qrefit.enable_qat(each, recipe)
+    found = {name: gradient.full_tensor() for name, gradient in gradients(model, ids).items()}
+    torch.testing.assert_close(found, gradients(plain, ids), rtol=0.02, atol=0.02)  # A GPU adds in no fixed order.
+    engine = EmbeddedEngine(folder_of("qwen3_moe"), recipe, device=mesh.device_type)
+    with qrefit.connect(engine) as link:
+        link.sync(model)
+    assert torch.equal(logprobs(model, ids), engine.logprobs(ids))
 
 
 def test_an_adapter_that_comes_later_needs_another_call():

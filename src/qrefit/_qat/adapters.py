@@ -58,11 +58,25 @@ def factors(deltas: list[Delta]) -> list[torch.Tensor]:
     return [side[adapter].weight for layer, adapter in deltas for side in (layer.lora_A, layer.lora_B)]
 
 
+def _add(weight: torch.Tensor, delta: torch.Tensor, adapter_dtype: torch.dtype) -> torch.Tensor:
+    if adapter_dtype.itemsize < delta.dtype.itemsize:
+        delta = delta.to(adapter_dtype)
+    return (weight + delta).to(weight.dtype).contiguous()
+
+
+# Inductor would fuse the sum, or PEFT's widening cast, with the delta's last step. That skips a rounding, which moves
+# weights across boundaries.
+_add_op = torch.library.custom_op("qrefit::qat_merge", _add, mutates_args=())
+_add_op.register_fake(lambda weight, delta, adapter_dtype: weight.new_empty(weight.shape))
+_add_op.register_autograd(lambda ctx, gradient: (gradient, gradient, None))
+
+
 def merge(weight: torch.Tensor, deltas: list[Delta]) -> torch.Tensor:
     """Bit for bit what PEFT's `merge` leaves in the parameter, with gradients."""
+    add = _add_op if torch.compiler.is_compiling() else _add
     for layer, adapter in deltas:
         with torch.autocast(weight.device.type, enabled=False):
-            weight = (weight + layer.get_delta_weight(adapter)).to(weight.dtype)
+            weight = add(weight, layer.get_delta_weight(adapter), layer.lora_B[adapter].weight.dtype)
     return weight
 
 

@@ -62,7 +62,8 @@ def cover(model: nn.Module, manifest: Manifest, weight_only: Collection[str]) ->
     if missing:
         raise QrefitError(
             f"{next(iter(missing))} is no plain parameter of this model, so QAT cannot cover it. Enable QAT before "
-            "FullyShardedDataParallel, remove parametrizations, or add the layer to the recipe's `ignore`."
+            "FullyShardedDataParallel, remove parametrizations, take the layer out of PEFT's modules_to_save, or add "
+            "it to the recipe's `ignore`."
         )
     sites = []
     for names, readers in inputs.values():

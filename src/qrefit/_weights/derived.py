@@ -42,8 +42,8 @@ def stand_in(module: nn.Module, *, writable: bool = False) -> Any:
     for tensors in (copy._parameters, copy._buffers):
         for name, tensor in tensors.items():
             if tensor is not None:
-                value = whole(tensor).detach()
-                value = value.clone() if writable and not is_sharded(tensor) else value
+                # Gathering makes no copy of a DTensor that is replicated, or sharded over one rank.
+                value = whole(tensor).detach().clone() if writable else whole(tensor).detach()
                 tensors[name] = nn.Parameter(value, requires_grad=False) if tensors is copy._parameters else value
 
     computed = {name: steps() for name, steps in copy._modules.pop("parametrizations", {}).items()}
