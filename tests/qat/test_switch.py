@@ -137,3 +137,18 @@ def test_a_text_only_trainer_must_cover_the_engines_layers(folder_of, pattern):
         else:
             with pytest.raises(SyncError, match=r"QAT and the engine differ in model.language_model.layers.0"):
                 link.sync(model)
+
+
+def test_float32_masters_must_be_rounded_to_the_engines_dtype(tmp_path):
+    tiny_model("llama").half().save_pretrained(tmp_path)
+    recipe = Recipe("mxfp4")
+    model = transformers.AutoModelForCausalLM.from_pretrained(tmp_path, dtype=torch.float32)
+    qrefit.enable_qat(model, recipe)
+    with qrefit.connect(EmbeddedEngine(tmp_path, recipe, device="cpu")) as link:
+        with pytest.raises(SyncError, match=r"set model\.config\.dtype = torch\.float16"):
+            link.sync(model)
+        model.config.dtype = torch.float16
+        qrefit.enable_qat(model, recipe)
+        link.sync(model)
+        qrefit.enable_qat(model.bfloat16(), recipe)
+        link.sync(model)

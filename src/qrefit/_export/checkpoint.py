@@ -2,7 +2,6 @@
 
 import os
 import shutil
-import warnings
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from pathlib import Path
@@ -59,8 +58,8 @@ def write_checkpoint(
     # What can be refused from the configuration is refused before any weights are downloaded.
     manifest = resolve_source(model if module is None else module, recipe)
     dialect.check(manifest)
-    if (recipe.linear or recipe.moe) and not any(entry.format for entry in manifest.entries):
-        warnings.warn("The recipe quantizes no layer of this model. `qrefit plan` says why.", stacklevel=3)
+    if not any(entry.format for entry in manifest.entries):
+        recipe._warn_unused(stacklevel=3)
     weights = Checkpoint(model) if module is None else model
     origin = weights.folder if module is None else origin_of(module)
     destination = checked_destination(folder, origin)

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
+import torch
 import torch.distributed as dist
 
 from qrefit._errors import SyncError
@@ -14,6 +15,8 @@ from qrefit._recipe import Recipe
 from qrefit._weights import model_of
 from qrefit._weights.handover import Handover
 from qrefit._weights.scales import QAT
+
+_Covered = frozenset[tuple[str, str, torch.dtype]]
 
 
 class Agreement:
@@ -27,13 +30,16 @@ class Agreement:
 
     def open(self, weights: Any, *, verify: bool, groups: Sequence[Any] = ()) -> Handover:
         """What to send in place of `weights`. Raises if their QAT has other weights than the engines would."""
-        qat = getattr(model_of(weights), QAT, None)
+        model = model_of(weights)
+        qat = getattr(model, QAT, None)
         if (
             qat is not None
             and not verify
+            and self._replicas  # A rank without engines leaves the comparison to those that have some.
             and (terms := (qat.recipe, qat.weight_only, qat.covered)) not in self._checked
         ):
             self._check(*terms)
+            self._check_dtypes(model, qat.covered)
             self._checked.add(terms)
         return Handover(weights, renew=not verify, groups=groups, last=self._last)
 
@@ -54,7 +60,19 @@ class Agreement:
             )
         self._last = replace(handover, weights=None, owner=None, last=None)
 
-    def _check(self, recipe: Recipe, weight_only: frozenset[str], covered: frozenset[tuple[str, str]]) -> None:
+    def _check_dtypes(self, model: Any, covered: _Covered) -> None:
+        """A BF16 master is rounded by neither side, so it suits an FP16 engine too."""
+        ours = {dtype for _, _, dtype in covered}
+        theirs = {entry.dtype for entry in self._replicas[0].manifest.entries if entry.format}
+        if ours - theirs and next(each.dtype for each in model.parameters() if each.ndim > 1) != torch.bfloat16:
+            here, there = (ours - theirs).pop(), theirs.pop()
+            raise SyncError(
+                f"QAT rounds the weights to {here} before it quantizes them, and a sync to the engine's {there}. "
+                f"Nothing changed. Start the engine in {here}, or, for float32 masters, set model.config.dtype = "
+                f"{there} and call enable_qat again."
+            )
+
+    def _check(self, recipe: Recipe, weight_only: frozenset[str], covered: _Covered) -> None:
         manifest = self._replicas[0].manifest
         theirs = manifest.recipe
         ours = manifest.with_recipe(replace(recipe, activations=theirs.activations, frozen=theirs.frozen))
@@ -64,7 +82,9 @@ class Agreement:
                 "Call enable_qat(model, link.recipe)."
             )
         sources = manifest.sources
-        formats = {piece.entry: format for name, format in covered if name in sources for piece in sources[name].pieces}
+        formats = {
+            piece.entry: format for name, format, _ in covered if name in sources for piece in sources[name].pieces
+        }
         if names := [e.name for i, e in enumerate(manifest.entries) if not e.frozen and formats.get(i) != e.format]:
             raise SyncError(
                 f"QAT and the engine differ in {summary(names, 3)}, though their recipes agree: the trainer's model "

@@ -1,10 +1,10 @@
 """Turns QAT on and off."""
 
-import warnings
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch import nn
 
 from qrefit._errors import QrefitError, RecipeError
@@ -27,7 +27,7 @@ class Qat:
     recipe: Recipe
     weight_only: frozenset[str]
     modules: list[nn.Module]
-    covered: frozenset[tuple[str, str]]  # Each parameter's name and format.
+    covered: frozenset[tuple[str, str, torch.dtype]]  # Each parameter's name, format, and what it is rounded to first.
 
     def remove(self, model: nn.Module) -> None:
         for module in self.modules:
@@ -69,8 +69,8 @@ def enable_qat(
     forwards, sites = cover(inner, Manifest.resolve(inner, recipe), formats)
     for module, _ in forwards:
         _check_unpatched(module)
-    if not forwards and (recipe.linear or recipe.moe):
-        warnings.warn("The recipe quantizes no layer of this model. `qrefit plan` says why.", stacklevel=2)
+    if not forwards:
+        recipe._warn_unused(stacklevel=2)
     scales = InputScales(sites)
     if OWNER in vars(inner):
         scales.restore(vars(inner)[OWNER].state())
@@ -81,7 +81,7 @@ def enable_qat(
         if isinstance(stand_in, Bypass):
             vars(module)[BYPASSED] = True
     rounded = (each.weights.values() for _, each in forwards if isinstance(each, QuantizedForward))
-    covered = frozenset((weight.name, weight.format) for weights in rounded for weight in weights)
+    covered = frozenset((weight.name, weight.format, weight.dtype) for weights in rounded for weight in weights)
     vars(inner)[QAT] = Qat(recipe, formats, [module for module, _ in forwards], covered)
     if sites:
         scales.attach(inner)

@@ -1,6 +1,7 @@
 """Which layers get which format."""
 
 import os
+import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Any, Final, Literal
@@ -74,6 +75,13 @@ class Recipe:
     def _rule(self, format: str) -> str:
         """The scale rule of one of the recipe's formats."""
         return FORMATS[format].rule(self.scale_rule if self.scale_rule in FORMATS[format].rules else None)
+
+    def _warn_unused(self, stacklevel: int) -> None:
+        """For a model in which the recipe has found nothing to quantize."""
+        if self.linear or self.moe:
+            warnings.warn(
+                "The recipe quantizes no layer of this model. `qrefit plan` says why.", stacklevel=stacklevel + 1
+            )
 
     def _input_rule(self, format: str) -> str:
         """The scale rule of that format's activations."""

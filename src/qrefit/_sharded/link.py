@@ -24,13 +24,6 @@ from qrefit._weights.handover import Handover
 _UNCHANGED = "Nothing changed."
 
 
-class _Unchecked(Agreement):
-    """For a rank without engines. Those that have some compare the QAT with them."""
-
-    def _check(self, *terms: Any) -> None:
-        pass
-
-
 def _error(halts: Sequence[Halted], text: str) -> BaseException:
     interrupted = any(halted.kind is KeyboardInterrupt for halted in halts)
     error = KeyboardInterrupt(text) if interrupted else SyncError(text)
@@ -72,7 +65,7 @@ class ShardedLink(Link):
     ) -> None:
         self._ranks, self._manifest, self._sharded, self._own = ranks, manifest, sender, own
         self._replicas = [] if own is None else own._replicas
-        self._agreement = _Unchecked([]) if own is None else Agreement(self._replicas)
+        self._agreement = Agreement(self._replicas)
         self._busy = threading.Lock()
         self._pending = None
         self._closed = False

@@ -33,8 +33,8 @@ def enable(model: Any, recipe: Recipe, weight_only: Collection[str], config: Any
     projections = [Projection(each, bool(recipe.activations) and each.format.name not in formats) for each in shards]
     forwards = _forwards(projections)
     total = max((layer.config.num_layers for layer in layers), default=0)
-    if wanted and not shards and len(layers) == total > 0:
-        warnings.warn("The recipe quantizes no layer of this model. `qrefit plan` says why.", stacklevel=3)
+    if not shards and len(layers) == total > 0:
+        recipe._warn_unused(stacklevel=3)
     if joined := [shard.entries[0].name for shard in shards if shard.joins]:
         warnings.warn(
             f"Tensor parallelism cuts through blocks in the modules that hold {summary(joined)}. QAT gathers their "

@@ -1,7 +1,6 @@
 """The embedded engine's public face, and its cold load."""
 
 import os
-import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -41,8 +40,8 @@ class EmbeddedEngine:
         self._device = _usable(device)
         checkpoint = Checkpoint(model_id_or_folder)
         self._manifest = manifest = Manifest.resolve(checkpoint.config, recipe or Recipe())
-        if recipe and (recipe.linear or recipe.moe) and not any(entry.format for entry in manifest.entries):
-            warnings.warn("The recipe quantizes no layer of this model. `qrefit plan` says why.", stacklevel=2)
+        if not any(entry.format for entry in manifest.entries):
+            manifest.recipe._warn_unused(stacklevel=2)
         read = saved_runs if checkpoint.config.get("quantization_config") else quantized_runs
         dialect = EmbeddedDialect()
         with torch.inference_mode(False), torch.no_grad():
