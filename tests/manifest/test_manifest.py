@@ -194,8 +194,8 @@ def test_two_recipes_differ_in_digest_and_say_how(other, line):
     ("config", "message"),
     [
         (None, "has no config.json"),
-        ("{", "cannot be read"),
-        ("[" * 100_000, "cannot be read"),
+        ("{", "Cannot read"),
+        ("[" * 100_000, "Cannot read"),
         ('{"model_type": "tomorrow"}', "does not know the model type 'tomorrow'"),
         ('{"model_type": "llama", "hidden_size": "wide"}', "cannot build this llama model"),
         ('{"model_type": "llama", "num_hidden_layers": 1000000000}', "the limit is 4,096"),

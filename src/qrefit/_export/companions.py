@@ -8,12 +8,12 @@ import warnings
 from pathlib import Path
 from typing import Any
 
+from qrefit._folders import COMPANIONS
 from qrefit._manifest import Manifest
 from qrefit._manifest.architecture import compute_dtype
 
 _TEMPLATES = "additional_chat_templates"
-_CARRIED = ["*.json", "*.jinja", "*.model", "tokenizer.model.*", "*.tiktoken", "*.bpe", "*.txt", "*.py"]
-_CARRIED += ["LICENSE*", "NOTICE*", "COPYING*", "USE_POLICY*"]
+_CARRIED = [*COMPANIONS, "*.txt", "*.py"]
 _STALE = ["*.index.json", "config.json", "adapter_config.json", "hf_quant_config.json", "trainer_state.json", ".*"]
 
 

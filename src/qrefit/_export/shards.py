@@ -14,7 +14,8 @@ from typing import NamedTuple
 import torch
 
 from qrefit._errors import QrefitError
-from qrefit._manifest.locate import INDEX, SAFETENSORS_DTYPES
+from qrefit._folders import INDEX
+from qrefit._manifest.locate import SAFETENSORS_DTYPES
 
 SHARD_BYTES = 4 << 30
 _DTYPE_NAMES = {dtype: name for name, dtype in SAFETENSORS_DTYPES.items()}

@@ -11,9 +11,9 @@ import torch
 from torch import nn
 
 from qrefit._errors import RecipeError
+from qrefit._folders import read_json, weight_files
 from qrefit._manifest.inventory import Shapes
 
-MAX_JSON_BYTES = 64 << 20
 SAFETENSORS_DTYPES = {
     "BOOL": torch.bool,
     "U8": torch.uint8,
@@ -29,13 +29,12 @@ SAFETENSORS_DTYPES = {
     "F32": torch.float32,
     "F64": torch.float64,
 }
-INDEX = "model.safetensors.index.json"
 
 
 def model_config(model: Any) -> dict[str, Any]:
     """The `config.json` of a hub id, a folder, a transformers configuration or a transformers model."""
     if isinstance(model, str | os.PathLike):
-        return _read_json(_config_file(os.fspath(model)))
+        return read_json(_config_file(os.fspath(model)), RecipeError)
     if isinstance(model, Mapping):
         return json.loads(json.dumps(dict(model), default=lambda value: str(value).removeprefix("torch.")))
     config = getattr(model, "config", None) if isinstance(model, nn.Module) else model
@@ -82,30 +81,11 @@ def _config_file(model: str) -> Path:
         ) from error
 
 
-def _read_json(path: Path) -> dict[str, Any]:
-    try:
-        with path.open("rb") as file:
-            raw = file.read(MAX_JSON_BYTES + 1)
-        if len(raw) > MAX_JSON_BYTES:
-            raise ValueError(f"it is larger than {MAX_JSON_BYTES >> 20} MiB")
-        settings = json.loads(raw)
-        if not isinstance(settings, dict):
-            raise ValueError("it holds no JSON object")
-    except (OSError, ValueError, RecursionError) as error:
-        raise RecipeError(f"{path} cannot be read: {error}. Repair it, or download it again.") from None
-    return settings
-
-
 def checkpoint_shapes(model: str | os.PathLike[str]) -> Shapes:
     """The shape and dtype of each tensor, from the headers of the safetensors files. Empty if there are none."""
     from safetensors import SafetensorError, safe_open
 
-    folder = _config_file(os.fspath(model)).parent
-    single = sorted(folder.glob("model.safetensors"))  # transformers, too, prefers it to an index left behind.
-    if not single and (folder / INDEX).is_file():
-        files = [folder / name for name in sorted(set(_read_json(folder / INDEX).get("weight_map", {}).values()))]
-    else:
-        files = single or sorted(folder.glob("*.safetensors"))
+    files = weight_files(_config_file(os.fspath(model)).parent, RecipeError)
     if not os.path.exists(os.path.expanduser(model)) and not (files and all(file.is_file() for file in files)):
         return _hub_shapes(os.fspath(model))
     shapes = {}

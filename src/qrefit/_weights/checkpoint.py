@@ -1,6 +1,5 @@
 """A safetensors checkpoint as a lazy mapping."""
 
-import json
 import os
 import re
 from collections.abc import Iterator, Mapping
@@ -12,14 +11,10 @@ import torch
 from safetensors import SafetensorError, safe_open
 
 from qrefit._errors import QrefitError
+from qrefit._folders import COMPANIONS, read_json, weight_files
 
-_INDEX = "model.safetensors.index.json"
-_HUB_FILES = ["model*.safetensors", "*.json", "*.jinja", "*.model", "*.tiktoken", "merges.txt", "vocab.txt"]
-_HUB_FILES += ["tokenizer.model.*", "*.bpe", "LICENSE*", "NOTICE*", "COPYING*", "USE_POLICY*"]
 # Pages of a mapped file count as the process's memory until it is unmapped, so files are opened anew this often.
 _MAPPED_BYTES = 64 << 20
-# The largest models' indexes take some tens of MB.
-_MAX_JSON_BYTES = 256 << 20
 
 
 class Checkpoint(Mapping[str, torch.Tensor]):
@@ -30,7 +25,9 @@ class Checkpoint(Mapping[str, torch.Tensor]):
         self._open: dict[Path, Any] = {}
         self._mapped = 0
         files: dict[str, Path] = {}
-        for file in self._shards():
+        if not (shards := weight_files(self.folder)):
+            raise QrefitError(f"{self.folder} holds no .safetensors weights. Save the model with save_pretrained().")
+        for file in shards:
             for name in self._reader(file).keys():  # noqa: SIM118 (a reader is not iterable)
                 if files.setdefault(name, file) != file:
                     raise QrefitError(f"{name} is in both {files[name]} and {file}. Remove the file that is stale.")
@@ -40,13 +37,13 @@ class Checkpoint(Mapping[str, torch.Tensor]):
     @cached_property
     def config(self) -> dict[str, Any]:
         """The contents of `config.json`."""
-        return _read_json(self.folder / "config.json")
+        return read_json(self.folder / "config.json")
 
     @property
     def generation_config(self) -> dict[str, Any]:
         """The contents of `generation_config.json`, which a checkpoint need not have."""
         file = self.folder / "generation_config.json"
-        return _read_json(file) if file.exists() else {}
+        return read_json(file) if file.exists() else {}
 
     def __getitem__(self, name: str) -> torch.Tensor:
         tensor = self._reader(self._files[name]).get_tensor(name)
@@ -65,21 +62,6 @@ class Checkpoint(Mapping[str, torch.Tensor]):
     def __len__(self) -> int:
         return len(self._files)
 
-    def _shards(self) -> list[Path]:
-        # transformers, too, prefers the single file to an index left by an earlier save.
-        if (single := self.folder / "model.safetensors").is_file():
-            return [single]
-        if (index := self.folder / _INDEX).is_file():
-            shards = _read_json(index).get("weight_map")
-            if not isinstance(shards, dict) or not all(isinstance(shard, str) for shard in shards.values()):
-                raise QrefitError(f"{index} has no weight_map from names to files. Save or download the model again.")
-            files = [self.folder / shard for shard in sorted(set(shards.values()))]
-        else:
-            files = sorted(file for file in self.folder.iterdir() if file.suffix.lower() == ".safetensors")
-        if not files:
-            raise QrefitError(f"{self.folder} holds no .safetensors weights. Save the model with save_pretrained().")
-        return files
-
     def _reader(self, file: Path) -> Any:
         if file not in self._open:
             try:
@@ -91,18 +73,6 @@ class Checkpoint(Mapping[str, torch.Tensor]):
 
 def _layer_order(name: str) -> list[str | int]:
     return [int(part) if i % 2 else part for i, part in enumerate(re.split(r"([0-9]{1,18})", name))]
-
-
-def _read_json(file: Path) -> dict[str, Any]:
-    try:
-        if file.stat().st_size > _MAX_JSON_BYTES:
-            raise ValueError(f"it is over the limit of {_MAX_JSON_BYTES >> 20} MiB")
-        content = json.loads(file.read_bytes())
-        if not isinstance(content, dict):
-            raise ValueError("it is not a JSON object")
-    except (OSError, ValueError, RecursionError) as error:
-        raise QrefitError(f"Cannot read {file} ({error}). Save or download the model again.") from error
-    return content
 
 
 def _folder(model: str | os.PathLike[str]) -> Path:
@@ -119,7 +89,7 @@ def _folder(model: str | os.PathLike[str]) -> Path:
     from huggingface_hub import snapshot_download
 
     try:
-        return Path(snapshot_download(model, allow_patterns=_HUB_FILES))
+        return Path(snapshot_download(model, allow_patterns=["model*.safetensors", *COMPANIONS]))
     except Exception as error:  # The hub's errors derive from those of whichever HTTP library it uses.
         reason = next(iter(str(error).splitlines()), type(error).__name__)
         raise QrefitError(
