@@ -186,6 +186,15 @@ def test_a_change_to_half_of_a_tied_pair_is_refused(options):
         list(named_tensors(lora(plain(tie_word_embeddings=True), **options)).items)
 
 
+def test_nan_in_half_of_a_tied_pair_is_refused():
+    model = plain(tie_word_embeddings=True)
+    model.lm_head.weight = torch.nn.Parameter(model.lm_head.weight.detach().clone())
+    model.lm_head.weight.data[0, 0] = torch.nan
+    model.model.embed_tokens.double()
+    with pytest.raises(QrefitError, match="are tied"):
+        list(named_tensors(model).items)
+
+
 def test_a_tied_pair_that_changes_together_arrives():
     model = lora(plain(tie_word_embeddings=True), modules_to_save=["embed_tokens"], ensure_weight_tying=True)
     assert_same_function(model, tie_word_embeddings=True)

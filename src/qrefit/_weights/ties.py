@@ -11,11 +11,12 @@ _SAMPLED_ROWS = 1024
 
 
 def _differ(first: torch.Tensor, second: torch.Tensor) -> bool:
-    """A wrong shape and NaN have errors of their own. A master copy counts as what it rounds to."""
+    """A wrong shape, and NaN in both, have errors of their own. A master copy counts as what it rounds to."""
     if first.shape != second.shape or (first.device == second.device and first.is_set_to(second)):
         return False
     narrow, wide = sorted((first.detach(), second.detach()), key=torch.Tensor.element_size)
-    return not torch.equal(narrow, wide.to(narrow)) and not narrow.isnan().any()
+    wide = wide.to(narrow)
+    return not (torch.equal(narrow, wide) or torch.allclose(narrow, wide, rtol=0, atol=0, equal_nan=True))
 
 
 def still_tied(
