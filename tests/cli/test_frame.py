@@ -47,6 +47,7 @@ def test_a_bug_keeps_its_traceback():
 def test_warnings_are_one_line_each_on_stderr():
     def command():
         warnings.warn("first\n[red]", stacklevel=1)
+        warnings.warn("first\n[red]", stacklevel=2)
         logging.getLogger("qrefit").warning("second %s", "one")
 
     result = run(command)

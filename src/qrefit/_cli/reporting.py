@@ -53,9 +53,10 @@ def reported(command: Callable[P, None]) -> Callable[P, None]:
     def run(*args: P.args, **kwargs: P.kwargs) -> None:
         logger, handler = logging.getLogger("qrefit"), _WarningLines(logging.WARNING)
         logger.addHandler(handler)
+        warn_once = functools.cache(functools.partial(_say, "warning", style="yellow"))
         try:
             with warnings.catch_warnings():
-                warnings.showwarning = lambda message, *_, **__: _say("warning", message, "yellow")
+                warnings.showwarning = lambda message, *_, **__: warn_once(str(message))
                 command(*args, **kwargs)
         except BrokenPipeError:
             raise  # Typer ends quietly when the reader, such as `head`, has gone.
