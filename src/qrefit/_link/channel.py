@@ -98,8 +98,7 @@ class Channel:
         if self._fanout:
             self._fanout.send(bucket, replicas)
         filled, standing = bucket.buffer[: bucket.nbytes], [replica for replica in replicas if replica.error is None]
-        remote = any(not (replica.is_local or replica.attached) for replica in standing)
-        raw = filled.cpu().numpy().data if remote else b""
+        raw = filled.cpu().numpy().data if any(replica.by_message for replica in standing) else b""
         return {replica: filled if replica.is_local else b"" if replica.attached else raw for replica in standing}
 
     def close(self, replicas: Sequence[Replica]) -> None:

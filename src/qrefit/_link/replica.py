@@ -53,6 +53,11 @@ class Replica:
         self.check_thread = getattr(endpoint, "check_thread", lambda background: None)
         self._worker = None if self.is_local else ThreadPoolExecutor(1, "qrefit-link")
 
+    @property
+    def by_message(self) -> bool:
+        """Whether a bucket's bytes travel in its message, since the engine cannot read them where they lie."""
+        return not (self.is_local or self.attached)
+
     def reset(self) -> None:
         self.error: str | None = None
         self._silent: str | None = None

@@ -68,8 +68,7 @@ class StagedAttempt(Attempt):
     ) -> None:
         while len(chunk):
             buffer = next(buffers)
-            in_messages = any(not (replica.is_local or replica.attached) for replica in replicas)
-            piece = chunk[:_MESSAGE_BYTES] if in_messages else chunk
+            piece = chunk[:_MESSAGE_BYTES] if any(replica.by_message for replica in replicas) else chunk
             buffer[: len(piece)].copy_(piece)
             if buffer.is_cuda:
                 torch.cuda.current_stream(buffer.device).synchronize()
