@@ -64,7 +64,7 @@ def backends(arguments):
     ("recipe", "capability", "version", "method", "expected", "weight_only"),
     [
         (FP8, HOPPER, "1.0.1", "fp8", ("deep_gemm", "deep_gemm"), ()),
-        (FP8, HOPPER, OLD, "fp8", ("deep_gemm", "deep_gemm"), ()),
+        (FP8, HOPPER, OLD, "fp8", ("deep_gemm", None), ()),
         (FP8, (8, 9), "1.0.1", "fp8", (None, None), ()),
         (FP8, SM120, "1.0.1", "fp8", (None, None), ()),
         (Recipe("fp8"), AMPERE, "1.0.1", "fp8", (None, None), ("fp8",)),
@@ -141,6 +141,26 @@ def test_does_not_pin_deep_gemm_where_it_is_switched_off(launch, monkeypatch, wo
 
 def test_does_not_pin_deep_gemm_for_experts_that_it_cannot_tile(launch):
     assert backends(launch(MXFP4, BLACKWELL, tp_size=4)) == (None, "flashinfer_mxfp4")
+
+
+@pytest.mark.parametrize(
+    "width, experts, sizes, suits",
+    [
+        (768, 128, {}, False),
+        (1536, 128, {}, True),
+        (1536, 128, {"tp_size": 2}, False),
+        (512, 128, {}, False),
+        (512, 128, {"tp_size": 2, "ep_size": 2}, True),
+        (4096, 384, {}, False),
+    ],
+)
+def test_the_old_release_has_deep_gemm_for_some_experts_only(launch, width, experts, sizes, suits):
+    config = {"moe_intermediate_size": width, "num_experts": experts}
+    assert backends(launch(FP8, config=config, **sizes)) == ("deep_gemm", "deep_gemm")
+    assert backends(launch(FP8, HOPPER, OLD, config, **sizes)) == ("deep_gemm", "deep_gemm" if suits else None)
+    if not suits:
+        with pytest.raises(RecipeError, match="use 'triton'"):
+            launch(FP8, HOPPER, OLD, config, moe_runner_backend="deep_gemm", **sizes)
 
 
 def test_keeps_a_back_end_that_can_be_refitted(launch):

@@ -9,7 +9,7 @@ import torch
 
 from qrefit._errors import RecipeError
 from qrefit._manifest import Entry
-from qrefit.engines.sglang._splits import expert_ways, shard_shape
+from qrefit.engines.sglang._splits import ROW_PARALLEL, expert_parallel_size, expert_ways, leaf_of, shard_shape
 from qrefit.engines.sglang._target import Target
 
 MOE = "moe_runner_backend"
@@ -29,7 +29,7 @@ class Case:
     dispatcher: str
     mxfp8_as_fp8: bool
     activations: bool
-    suits_deep_gemm: bool  # It needs BF16, and whole tiles.
+    suits_deep_gemm: bool  # It needs BF16, and shapes that its kernels take.
 
     def deep_gemm(self, *families: int) -> tuple[str, ...]:
         return ("deep_gemm",) if self.target.deep_gemm and self.suits_deep_gemm and self.on(*families) else ()
@@ -194,7 +194,7 @@ def choose_backends(
     arguments: dict[str, Any] = {}
     weight_only, rounds = set(), False
     for (role, format), members in kinds.items():
-        suits = _suit_deep_gemm(members, server_args)
+        suits = _suit_deep_gemm(members, target, server_args)
         offer = OFFERS[role, format](Case(target, dispatcher, not native, activations, suits))
         what = f"{format} {NOUNS[role]} with {target}" if format else "unquantized experts"
         backend = _select(offer, server_args, what, target)
@@ -215,13 +215,20 @@ def choose_backends(
     return Backends(arguments, not native, tuple(sorted(weight_only)), rounds)
 
 
-def _suit_deep_gemm(entries: list[Entry], server_args: Mapping[str, Any]) -> bool:
+def _suit_deep_gemm(entries: list[Entry], target: Target, server_args: Mapping[str, Any]) -> bool:
     if any(entry.dtype is not torch.bfloat16 for entry in entries):
         return False
     if entries[0].role != "expert":
         return True  # SGLang gives a dense layer of an odd shape to another kernel by itself.
     ways = expert_ways(server_args)
-    return all(rows % 128 == 0 and cols % 128 == 0 for rows, cols in (shard_shape(entry, ways) for entry in entries))
+    if any(size % 128 for entry in entries for size in shard_shape(entry, ways)):
+        return False
+    if not target.old or server_args.get("moe_a2a_backend") in DEEPEP_LIKE:
+        return True  # With those dispatchers DeepGEMM is SGLang's own choice.
+    # 0.5.12's activation kernel takes four scales at a time, and needs a thread, of eight columns, for each expert.
+    ranks = expert_parallel_size(server_args)
+    sizes = ((shard_shape(entry, ways)[1], entry.count // ranks) for entry in entries if leaf_of(entry) in ROW_PARALLEL)
+    return all(width % 512 == 0 and experts <= min(width // 8, 256) for width, experts in sizes)
 
 
 def _select(offer: Offer, server_args: Mapping[str, Any], what: str, target: Target) -> str | None:
