@@ -1,8 +1,9 @@
-"""What QAT adds to a forward and backward pass through decoder layers shaped as Qwen3-30B-A3B's.
+"""What QAT adds to a training step through decoder layers shaped as Qwen3-30B-A3B's.
 
 python benchmarks/qat_step.py [--sequences 2] [--checkpointing] [--compile] [--no-torchao] [--tiny]
 
-There is no output head, loss or optimizer, each of which would make QAT's share smaller.
+A step is a forward pass, a backward pass and fused AdamW in BF16. An output head, float32 optimizer state or
+communication would each make QAT's share smaller.
 """
 
 import argparse
@@ -13,6 +14,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
+from typing import NamedTuple
 
 import torch
 import transformers
@@ -44,19 +46,25 @@ def with_qrefit(recipe: qrefit.Recipe, model: torch.nn.Module) -> Iterator[torch
 
 
 @contextmanager
-def with_moving_weights(model: torch.nn.Module) -> Iterator[torch.nn.Module]:
-    """NVFP4's worst case: every expert's global scale changes at every step. `measure` does not time `zero_grad`."""
-    factors = itertools.cycle((2.0, 0.5))
+def with_moving_weights(rate: float, model: torch.nn.Module) -> Iterator[torch.nn.Module]:
+    """NVFP4, with float32 masters that each move by `rate` before each step, as under Adam with a steady gradient.
+
+    They start anywhere within their BF16 step, as trained masters do. `measure` does not time `zero_grad`.
+    """
+    weights = [weight.data for weight in model.parameters() if weight.ndim > 1]
+    starts, steps = [weight.clone() for weight in weights], itertools.count(1)
 
     def zero_grad() -> None:
         type(model).zero_grad(model)
-        torch._foreach_mul_([weight.data for weight in model.parameters() if weight.ndim == 3], next(factors))
+        moved, generator = rate * next(steps), torch.Generator(model.device).manual_seed(0)
+        for weight, start in zip(weights, starts, strict=True):
+            noise = torch.rand(2, *weight.shape, generator=generator, device=model.device).sub_(0.5)
+            weight.copy_(noise[0].mul_(2**-6).add_(1).mul_(start).add_(noise[1].sign_(), alpha=moved))
 
     model.zero_grad = zero_grad
     with with_qrefit(qrefit.Recipe("nvfp4", "nvfp4"), model):
         yield model
-    if next(factors) == 0.5:
-        torch._foreach_mul_([weight.data for weight in model.parameters() if weight.ndim == 3], 0.5)
+    torch._foreach_copy_(weights, starts)
     del model.zero_grad
 
 
@@ -118,7 +126,8 @@ def variants(torchao: bool) -> dict[str, Variant]:
     found: dict[str, Variant] = {}
     for format in ("fp8", "mxfp8", "mxfp4", "nvfp4"):
         found[f"qrefit {format}"] = partial(with_qrefit, qrefit.Recipe(format, format))
-    found["qrefit nvfp4, every global scale changing"] = with_moving_weights
+    for rate in (1e-5, 1e-3):
+        found[f"qrefit nvfp4, learning rate {rate:.0e}"] = partial(with_moving_weights, rate)
     for format in ("mxfp4", "nvfp4"):
         found[f"qrefit {format}, experts' weights only"] = partial(
             with_qrefit, qrefit.Recipe(moe=format, activations=False)
@@ -132,21 +141,32 @@ def variants(torchao: bool) -> dict[str, Variant]:
     return found
 
 
-def measure(model: torch.nn.Module, x: torch.Tensor, steps: int) -> tuple[float, float]:
-    """The median milliseconds of a step, and the GiB that a forward pass leaves for the backward pass."""
-    times, kept = [], 0
+class Timing(NamedTuple):
+    """For one layer: median milliseconds, and the GiB that a forward pass leaves for the backward pass."""
+
+    step: float
+    passes: float
+    kept: float
+
+
+def measure(model: torch.nn.Module, optimizer: torch.optim.Optimizer, x: torch.Tensor, steps: int) -> Timing:
+    def now() -> float:
+        torch.cpu.synchronize() if x.is_cpu else torch.cuda.synchronize()
+        return 1e3 * time.perf_counter()
+
+    timings = []
     for _ in range(2 + steps):
         model.zero_grad()
         x.grad = None
-        torch.cpu.synchronize() if x.is_cpu else torch.cuda.synchronize()
-        start, before = time.perf_counter(), torch.cuda.memory_allocated()
+        before, start = torch.cuda.memory_allocated(), now()
         y = model.model(inputs_embeds=x, use_cache=False).last_hidden_state
         kept = torch.cuda.memory_allocated() - before
         y.backward(x.detach())
         del y
-        torch.cpu.synchronize() if x.is_cpu else torch.cuda.synchronize()
-        times.append(time.perf_counter() - start)
-    return 1e3 * statistics.median(times[2:]), kept / 2**30
+        passes = now() - start
+        optimizer.step()
+        timings.append((now() - start, passes, kept / 2**30))
+    return Timing(*(statistics.median(each) / len(model.model.layers) for each in zip(*timings[2:], strict=True)))
 
 
 def build(layers: int, tiny: bool) -> torch.nn.Module:
@@ -157,23 +177,25 @@ def build(layers: int, tiny: bool) -> torch.nn.Module:
 
 
 def table(model: torch.nn.Module, sequences: int, tokens: int, steps: int, chosen: dict[str, Variant]) -> None:
-    shape, layers = (sequences, tokens // sequences, model.config.hidden_size), model.config.num_hidden_layers
+    shape = sequences, tokens // sequences, model.config.hidden_size
     x = torch.randn(shape, dtype=torch.bfloat16, device=model.device, requires_grad=True)
     print(f"\n{sequences} x {shape[1]} tokens{', gradient checkpointing' * model.is_gradient_checkpointing}")
-    print("| Variant | ms a layer | BF16 just before | Added | GiB a layer kept for backward |\n" + "|---" * 5 + "|")
+    print("| Variant | ms a layer | BF16 just before | Added | Without the optimizer | GiB a layer kept |")
+    print("|---" * 6 + "|")
+    optimizer = torch.optim.AdamW(model.parameters(), lr=1e-6, fused=True)
     for name, variant in {"BF16": nullcontext, **chosen}.items():
         # Clocks drift as the GPU warms, so each variant has a baseline of its own.
-        baseline, _ = measure(model, x, steps)
+        plain = measure(model, optimizer, x, steps)
         with variant(model):
-            milliseconds, kept = measure(model, x, steps)
-        cells = f"{milliseconds / layers:.2f} | {baseline / layers:.2f} | {milliseconds / baseline - 1:+.1%}"
-        print(f"| {name} | {cells} | {kept / layers:.2f} |", flush=True)
+            own = measure(model, optimizer, x, steps)
+        added = f"{own.step / plain.step - 1:+.1%} | {own.passes / plain.passes - 1:+.1%} of {plain.passes:.2f}"
+        print(f"| {name} | {own.step:.2f} | {plain.step:.2f} | {added} | {own.kept:.2f} |", flush=True)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--layers", type=int, default=4)
-    parser.add_argument("--steps", type=int, default=7)
+    parser.add_argument("--layers", type=int, default=8)
+    parser.add_argument("--steps", type=int, default=5)
     parser.add_argument("--sequences", type=int, nargs="+", default=[2], help="what the tokens are split into")
     parser.add_argument("--checkpointing", action="store_true", help="add a table with gradient checkpointing")
     parser.add_argument("--compile", action="store_true", help="add a table with each layer compiled")
@@ -196,7 +218,8 @@ def main() -> None:
         for layer in model.model.layers:
             layer.compile(fullgraph=True, dynamic=False)
         print("\nEach layer compiled:")
-        table(model, first, tokens, options.steps, {"qrefit mxfp4": variants(torchao=False)["qrefit mxfp4"]})
+        chosen = {name: variants(torchao=False)[name] for name in ("qrefit mxfp4", "qrefit nvfp4")}
+        table(model, first, tokens, options.steps, chosen)
 
 
 if __name__ == "__main__":
