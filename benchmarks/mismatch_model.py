@@ -29,7 +29,7 @@ SHAPE = {
     "max_position_embeddings": 512,
     "router_aux_loss_coef": 0.01,
 }
-LENGTH, PROMPT_LENGTH, PROMPTS = 256, 32, 512
+LENGTH, PROMPT_LENGTH, PROMPTS = 256, 32, 2048
 
 
 def corpus() -> tuple[torch.Tensor, torch.Tensor]:
@@ -51,7 +51,7 @@ def windows(text: torch.Tensor, count: int, length: int) -> torch.Tensor:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("folder", type=Path)
-    parser.add_argument("--seconds", type=float, default=12)
+    parser.add_argument("--seconds", type=float, default=30)
     parser.add_argument("--batch", type=int, default=128)
     parser.add_argument("--layers", type=int, default=4)
     options = parser.parse_args()

@@ -140,7 +140,7 @@ def main() -> None:
     parser.add_argument("model", type=Path, help="a folder that mismatch_model.py wrote")
     parser.add_argument("results", type=Path, help="a folder to write to")
     parser.add_argument("--engines", nargs="+", choices=ENGINES, default=list(ENGINES))
-    parser.add_argument("--sequences", type=int, default=256)
+    parser.add_argument("--sequences", type=int, default=2048)
     parser.add_argument("--max-tokens", type=int, default=128)
     options = parser.parse_args()
     options.results.mkdir(parents=True, exist_ok=True)
