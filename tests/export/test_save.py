@@ -11,7 +11,7 @@ import qrefit
 from qrefit import QrefitError, Recipe, RecipeError
 from qrefit._export import shards
 from tests.export.test_export import as_bytes
-from tests.tiny_models import FAMILIES, tiny_model
+from tests.tiny_models import FAMILIES, tiny_config, tiny_model
 
 FP8 = Recipe("fp8", "fp8")
 
@@ -39,6 +39,25 @@ def test_transformers_loads_an_unquantized_save(family, from_folder, tmp_path, m
     loaded, report = type(model).from_pretrained(tmp_path / "saved", output_loading_info=True)
     assert not any(report.values())
     assert as_bytes(loaded.state_dict().items()) == as_bytes(model.state_dict().items())
+
+
+@pytest.mark.parametrize("width", [128, 256, 384], ids=["square-gate-up", "square-down", "oblong"])
+def test_experts_that_are_transposed_on_disk_must_go_through_transformers(width, tmp_path):
+    sizes = tiny_config("qwen3_5_moe").vision_config.to_diff_dict() | {"deepstack_visual_indexes": [0]}
+    text = {"vocab_size": 256, "hidden_size": 256, "num_hidden_layers": 1, "num_experts": 4}
+    config = transformers.Qwen3VLMoeConfig(text_config=text | {"moe_intermediate_size": width}, vision_config=sizes)
+    model = transformers.Qwen3VLMoeForConditionalGeneration(config).bfloat16()
+    model.save_pretrained(tmp_path / "source")
+    stored = {name: each.mT.contiguous() if ".experts." in name else each for name, each in model.state_dict().items()}
+    save_file(stored, tmp_path / "source" / "model.safetensors")
+    with pytest.raises(QrefitError, match="experts are transposed"):
+        qrefit.save(tmp_path / "source", FP8, tmp_path / "saved")
+    assert not (tmp_path / "saved").exists()
+    if width == 384:  # transformers goes by the shape, so it leaves a square stack as it is.
+        loaded = type(model).from_pretrained(tmp_path / "source")
+        loaded.save_pretrained(tmp_path / "again")
+        for each in (loaded, tmp_path / "again"):
+            assert as_bytes(qrefit.export(each, FP8)) == as_bytes(qrefit.export(model, FP8))
 
 
 @pytest.mark.parametrize(

@@ -95,13 +95,10 @@ class Piece(NamedTuple):
     entry: int
     first: int = 0
     count: int = 1  # type: ignore[assignment]  # It hides tuple.count.
-    rows: tuple[int, int] | None = None  # The rows of a fused matrix that are this entry's, after any transposition.
-    transposed: bool = False
+    rows: tuple[int, int] | None = None  # The rows of a fused matrix that are this entry's.
 
     def cut(self, tensor: torch.Tensor) -> torch.Tensor:
         """A view of `tensor` with the entry's shape, behind the experts' dimension if it has one."""
-        if self.transposed:
-            tensor = tensor.transpose(-1, -2)
         return tensor if self.rows is None else tensor[..., self.rows[0] : self.rows[1], :]
 
 

@@ -39,7 +39,7 @@ def cover(model: nn.Module, manifest: Manifest, weight_only: Collection[str]) ->
             if not any(entry.format for entry in entries):
                 continue
             first, format = entries[0], str(entries[0].format)
-            if any(piece.transposed for piece in pieces) or any(entry.format != format for entry in entries):
+            if any(entry.format != format for entry in entries):
                 raise RecipeError(f"QAT cannot split {name} as engines do. Add it to the recipe's `ignore`.")
             rounds = first.input_rule if first.activations and format not in weight_only else None
             group = first.group or first.name

@@ -36,15 +36,12 @@ class Index:
 
     def __init__(self, manifest: Manifest, with_frozen: bool) -> None:
         entries = manifest.entries
-        self.manifest = manifest
+        self.manifest, self.with_frozen = manifest, with_frozen
         self.wanted = [with_frozen or not entry.frozen for entry in entries]
         self.plain = {
             name: (shape, pieces[0].entry, pieces[0].first)
             for name, (shape, pieces) in manifest.sources.items()
-            if len(pieces) == 1
-            and self.wanted[pieces[0].entry]
-            and not pieces[0].transposed
-            and shape == entries[pieces[0].entry].shape
+            if len(pieces) == 1 and self.wanted[pieces[0].entry] and shape == entries[pieces[0].entry].shape
         }
         # Entries that share a global scale leave together. All others are groups of one.
         groups: dict[object, list[int]] = {}
@@ -67,6 +64,15 @@ def _check_kind(entry: Entry, first: int, tensor: torch.Tensor) -> None:
         raise QrefitError(f"{name} is a meta or sparse tensor. Send its values, as a dense tensor.")
     if tensor.dtype not in (_FLOATS if entry.dtype.is_floating_point else (entry.dtype,)):
         raise QrefitError(f"{name} is {tensor.dtype}, but the model computes in {entry.dtype}. Send it unquantized.")
+
+
+def _misshapen(name: str, tensor: torch.Tensor, shape: torch.Size) -> QrefitError:
+    advice = "Give the whole tensor, of the same model."
+    if tensor.ndim == 3 and tensor.mT.shape == shape:
+        advice = (
+            "Its experts are transposed. Load the model with transformers and give that, or a folder that it saves."
+        )
+    return QrefitError(f"{name} has shape {list(tensor.shape)}, but the model's is {list(shape)}. {advice}")
 
 
 class Collector:
@@ -153,9 +159,7 @@ class Collector:
             hint = f"Did you mean {close[0]}?" if close else "Check that both sides hold the same model."
             raise QrefitError(f"{name} is not a tensor of this model. {hint}")
         if tensor.shape != source.shape:
-            raise QrefitError(
-                f"{name} has shape {list(tensor.shape)}, but the model's is {list(source.shape)}. Send it whole."
-            )
+            raise _misshapen(name, tensor, source.shape)
         taken = []
         for piece in source.pieces:
             if not self._index.wanted[piece.entry]:
@@ -220,6 +224,7 @@ class Collector:
         ]
         if missing:
             others = f" (and {len(missing) - 1} more, up to {missing[-1]})" if len(missing) > 1 else ""
-            raise QrefitError(
-                f"{missing[0]} is missing from the weights{others}. Send it, or add it to the recipe's `frozen`."
-            )
+            advice = "Send it, or add it to the recipe's `frozen`."
+            if self._index.with_frozen:
+                advice = "A checkpoint needs every tensor of its configuration."
+            raise QrefitError(f"{missing[0]} is missing from the weights{others}. {advice}")

@@ -71,8 +71,6 @@ def _boxes(local: Local) -> Iterator[tuple[Box, torch.Tensor]]:
 
 def _of_piece(piece: Piece, box: Box, tensor: torch.Tensor) -> tuple[Box, torch.Tensor]:
     """`Piece.cut`, for a box of the tensor."""
-    if piece.transposed:
-        box, tensor = (*box[:-2], box[-1], box[-2]), tensor.transpose(-1, -2)
     if piece.rows is not None:
         (top, bottom), (low, high) = box[-2], piece.rows
         start = max(top, low)

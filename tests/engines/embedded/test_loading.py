@@ -71,8 +71,9 @@ def test_a_missing_tensor_is_named(checkpoint, tmp_path, quantized):
         checkpoint("llama"), folder
     )
     edit(folder, lambda tensors: tensors.pop("model.norm.weight"))
-    with pytest.raises(QrefitError, match=r"model\.norm\.weight"):
+    with pytest.raises(QrefitError, match=r"model\.norm\.weight") as raised:
         EmbeddedEngine(folder, Recipe("fp8"))
+    assert "frozen" not in str(raised.value)  # That helps only a sync.
 
 
 def test_another_kind_of_quantization_is_refused(checkpoint, tmp_path):

@@ -117,7 +117,7 @@ class Loader:
             # Cross-attention: the projections read different inputs, so only their names look fused.
             key, group = entries[0].name, entries
         start = group.index(entries[0])
-        if group[start : start + len(entries)] != entries or any(piece.transposed for piece in pieces):
+        if group[start : start + len(entries)] != entries:
             raise RecipeError(f"The embedded engine cannot fuse {name}. Add it to the recipe's `ignore`.")
         if key not in self._packed:
             self._packed[key] = self._new_packed(name, group)
