@@ -5,7 +5,7 @@ BIN := $(CURDIR)/$(VENV)/bin
 # The release that the tests are run with. It is pinned only where no GPU has a say in the choice.
 CPU_TORCH := torch==2.13.0
 
-.PHONY: demo test lint test-unit test-pretrained test-wheel
+.PHONY: demo test lint test-unit test-pretrained test-wheel test-sweeps
 
 demo: $(VENV)/.installed
 	"$(BIN)/qrefit" demo $(ARGS)
@@ -21,11 +21,17 @@ lint: $(VENV)/.installed-test
 	"$(BIN)/mypy"
 
 test-unit: $(VENV)/.installed-test
-	"$(BIN)/python" -m pytest -m "not pretrained" $(ARGS)
+	"$(BIN)/python" -m pytest -m "not pretrained and not sweep" $(ARGS)
 
 # In a process of their own, since the allocator keeps the gigabytes that they free.
 test-pretrained: $(VENV)/.installed-test
-	"$(BIN)/python" -m pytest -m pretrained $(ARGS)
+	"$(BIN)/python" -m pytest -m "pretrained and not sweep" $(ARGS)
+
+# Too long for every change. Run them before a release, and after a change to a guard, the check or a deadline.
+test-sweeps: $(VENV)/.installed-test .venv-sglang-1.0.1/.installed .venv-sglang-0.5.12/.installed
+	"$(BIN)/python" -m pytest -m sweep $(ARGS)
+	.venv-sglang-1.0.1/bin/python -m pytest tests/sglang -m sweep $(ARGS)
+	.venv-sglang-0.5.12/bin/python -m pytest tests/sglang -m sweep $(ARGS)
 
 # Builds a wheel, installs it outside the checkout, and runs the demo from there.
 test-wheel: $(VENV)/.installed-test

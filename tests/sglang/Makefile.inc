@@ -8,7 +8,7 @@ SGLANG_TESTS := $(addprefix test-sglang-,$(SGLANG_VERSIONS))
 test-sglang: $(SGLANG_TESTS)
 
 $(SGLANG_TESTS): test-sglang-%: .venv-sglang-%/.installed
-	.venv-sglang-$*/bin/python -m pytest tests/sglang
+	.venv-sglang-$*/bin/python -m pytest tests/sglang -m "not sweep"
 
 .venv-sglang-%/.installed: pyproject.toml tests/sglang/env/setup.sh $(wildcard tests/sglang/env/*.txt)
 	tests/sglang/env/setup.sh $* .venv-sglang-$*

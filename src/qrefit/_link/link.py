@@ -5,9 +5,9 @@ import time
 import warnings
 import weakref
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import Future
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from qrefit._errors import QrefitError, SyncError
 from qrefit._link.agreement import Agreement
@@ -21,9 +21,15 @@ from qrefit._link.report import SyncReport
 from qrefit._link.staged import Stage, StagedAttempt
 from qrefit._recipe import Recipe
 from qrefit._sender import Sender
-from qrefit._transaction.messages import is_count
+from qrefit._transaction.messages import MAX_LEASE_SECONDS, is_count
 from qrefit._transport.wire import Message
 from qrefit._weights.handover import Handover
+
+if TYPE_CHECKING:
+    from qrefit._check import CheckReport, Rollout
+
+# A check's requests queue behind the rollouts, and an engine's first may compile kernels.
+_SCORE_LEASES = 10
 
 
 def _close(channel: Channel, replicas: Sequence[Replica], stage: Stage | None) -> None:
@@ -173,6 +179,44 @@ class Link:
         """The names of the live tensors that differ from a cold load of `weights`, in any engine. Changes nothing."""
         self._run(weights, None, verify=True)
         return sorted({name for replica in self._replicas for name in replica.replies["commit"]["differing"]})
+
+    def check(self, model: Any, input_ids: Any = None) -> "CheckReport":
+        """Scores the same tokens in `model` and in every engine, through prefill and decoding. Changes nothing.
+
+        Args:
+            model: The transformers model, in any wrappers, with the weights that were last synced.
+            input_ids: Prompts, as token ids. By default, random ones.
+
+        Raises:
+            QrefitError: An engine is further from the model than the recipe's rounding explains, or cannot generate.
+        """
+        from qrefit._check import Subject, judge  # It imports QAT, which a link otherwise does without.
+
+        with self._alone():
+            subject = Subject(model, input_ids, collective=False)
+            return judge(subject, self._manifest, self._roll_out(subject.prompts))
+
+    def _roll_out(self, prompts: list[list[int]]) -> list["Rollout"]:
+        from qrefit._check import roll_out
+
+        terms = {"op": "score", "seconds": min(_SCORE_LEASES * self._options.lease_seconds, MAX_LEASE_SECONDS)}
+
+        def on(replica: Replica) -> "Rollout":
+            name = replica.endpoint.name
+            if self._replicas[1:]:
+                name = f"engine {self._replicas.index(replica)} ({name})"
+            replica.reset()
+            try:
+                return roll_out(
+                    name, lambda fields: replica.call(terms | fields), replica.hello, replica.manifest, prompts
+                )
+            except SyncError as error:
+                raise SyncError(f"The check did not run on {name}: {error}") from None
+
+        with ThreadPoolExecutor(len(self._replicas), "qrefit-check") as pool:
+            # Servers run side by side. An engine in this process keeps the caller's thread, and so its GPU.
+            remote = {each: pool.submit(on, each) for each in self._replicas if isinstance(each.engine, str)}
+            return [remote[each].result() if each in remote else on(each) for each in self._replicas]
 
     def _ask_ranks(self, op: str) -> list[Message]:
         return [rank for replica in self._replicas for rank in replica.call({"op": op})["ranks"]]

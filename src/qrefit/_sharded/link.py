@@ -9,6 +9,7 @@ from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
+from qrefit._check import CheckFailed, CheckReport, Subject, judge
 from qrefit._errors import QrefitError, SyncError
 from qrefit._link.agreement import Agreement
 from qrefit._link.link import Link
@@ -177,6 +178,38 @@ class ShardedLink(Link):
             flow, handover = self._open("verify", weights)
             outcome = self._send(flow, lambda own: own.verify(flow))
             return sorted({name for names in self._conclude(outcome, handover, flow.halted) for name in names})
+
+    def check(self, model: Any, input_ids: Any = None) -> CheckReport:
+        """As `Link.check`, from every rank. All ranks run the tokens of all engines, since they run as one model."""
+        ranks = self._ranks
+        with self._alone():
+            try:
+                with ranks.guard():
+                    if self._closed:
+                        raise SyncError("This link is closed. Connect again.")
+                    subject = Subject(model, input_ids, collective=True)
+                if len(set(calls := ranks.agree("check()."))) > 1:
+                    raise Halted(f"All ranks must make the same call. {ranks.summary(dict(enumerate(calls)))}")
+                own = []
+                with ranks.guard():
+                    if self._own is not None:
+                        named = self._own._roll_out(subject.prompts)
+                        own = [replace(each, engine=f"{each.engine} of {ranks.name([ranks.rank])}") for each in named]
+                rollouts = [rollout for each in ranks.agree(own) for rollout in each]
+                verdict: CheckReport | CheckFailed | None = None
+                with ranks.guard():
+                    try:
+                        verdict = judge(subject, self._manifest, rollouts)
+                    except CheckFailed as failure:
+                        verdict = failure
+                verdicts = ranks.agree(verdict)
+            except Halted as halted:
+                raise halted.kind(str(halted)) from halted.__cause__
+        for each in verdicts:
+            if isinstance(each, CheckFailed):
+                raise each
+        report: CheckReport = verdicts[0]
+        return report
 
     def _own_link(self) -> Link:
         if self._own is None:

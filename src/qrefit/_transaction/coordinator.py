@@ -3,6 +3,7 @@
 One coordinator serves all the ranks of an engine, so only one clock times the lease, and every rank hears one verdict.
 """
 
+import asyncio
 import logging
 import threading
 import time
@@ -13,6 +14,7 @@ from typing import Any, Protocol
 from qrefit._errors import QrefitError, SyncError
 from qrefit._transaction.images import Images
 from qrefit._transaction.messages import checked
+from qrefit._transaction.scores import Scores
 from qrefit._transport.wire import VERSION, Message
 
 _log = logging.getLogger("qrefit")
@@ -37,6 +39,9 @@ class Host(Protocol):
 
     def describe(self) -> Message:
         """Adds to the handshake. Raises if the engine cannot take part in a refit."""
+
+    def score(self, prompts: list[list[int]], steps: int, seconds: float) -> Scores:
+        """Runs the prompts as ordinary requests. Raises TimeoutError if they have not ended after `seconds`."""
 
 
 @dataclass(slots=True)
@@ -86,6 +91,8 @@ class Coordinator:
             if message["op"] in ("heartbeat", "interrupt"):  # They must not wait behind a long drain.
                 self._renew(message)
                 return {"qrefit": VERSION}
+            if message["op"] == "score":  # Its requests wait for a sync as others do, so it must not hold the lock.
+                return {"qrefit": VERSION, **self._score(message)}
             with self._lock:
                 try:
                     reply = self._dispatch(message, payload)
@@ -98,6 +105,20 @@ class Coordinator:
     def _status(self) -> Message:
         state = "updating" if self._open and self._open.paused_at else "blocked" if self.blocked else "serving"
         return {"state": state, "version": self.version}
+
+    def _score(self, message: Message) -> Message:
+        version, seconds = self.version, message["seconds"]
+        try:
+            scores = self._host.score(message["prompts"], message["steps"], seconds)
+        except (TimeoutError, asyncio.TimeoutError):
+            raise SyncError(f"The engine did not generate within {seconds:g} s. See that it is not paused.") from None
+        except QrefitError:
+            raise
+        except Exception as error:
+            raise SyncError(f"The engine could not run the check's tokens: {type(error).__name__}: {error}") from error
+        if self.version != version:
+            raise SyncError("The engine was refitted during the check. Check again once no other link syncs it.")
+        return {"version": version, "scores": scores}
 
     def _renew(self, message: Message) -> None:
         if attempt := self._attempts.get(message.get("attempt", "")):

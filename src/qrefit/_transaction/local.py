@@ -9,6 +9,7 @@ from qrefit._errors import EngineBlocked, QrefitError, SyncError
 from qrefit._receiver import Receiver
 from qrefit._transaction.coordinator import Coordinator
 from qrefit._transaction.rank import Rank
+from qrefit._transaction.scores import Scores
 from qrefit._transport.wire import Message
 
 _POLL_SECONDS = 0.02
@@ -22,6 +23,7 @@ class LocalEngine:
     def __init__(self, receiver: Receiver, flush: Callable[[], None] = lambda: None, *, loaded: bool = True) -> None:
         self.receiver = receiver
         self.description: Message = {}
+        self.scorer: Callable[[list[list[int]], int], Scores] | None = None
         self._rank = Rank(receiver, flush)
         self._changed = threading.Condition()
         self._running: set[int] = set()
@@ -109,3 +111,9 @@ class LocalEngine:
 
     def describe(self) -> Message:
         return self.description
+
+    def score(self, prompts: list[list[int]], steps: int, seconds: float) -> Scores:
+        """It runs in the caller's thread, and waits for nothing but a sync, which has its own lease."""
+        if self.scorer is None:
+            raise SyncError("This engine holds weights, and cannot generate.")
+        return self.scorer(prompts, steps)

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from qrefit._errors import SyncError
+from qrefit._transaction.scores import MAX_STEPS, are_prompts
 from qrefit._transport.wire import Message
 
 IN_FLIGHT = ("drain", "abort", "continue")
@@ -37,6 +38,11 @@ _FIELDS: dict[str, dict[str, Check]] = {
     "hello": {},
     "census": {},
     "usage": {},
+    "score": {
+        "prompts": are_prompts,
+        "steps": lambda value: is_count(value) and value <= MAX_STEPS,
+        "seconds": _seconds,
+    },
     "attach": {
         "kind": lambda value: value in ("cuda", "shm"),
         "size": is_count,

@@ -1,8 +1,10 @@
 """The embedded engine's public face, and its cold load."""
 
 import os
+import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -17,6 +19,7 @@ from qrefit._transaction import LocalEngine
 from qrefit._weights import Checkpoint
 from qrefit.engines._embedded.loader import EmbeddedDialect, Loader
 from qrefit.engines._embedded.saved import saved_runs
+from qrefit.engines._embedded.scoring import score
 
 
 class EmbeddedEngine:
@@ -63,6 +66,8 @@ class EmbeddedEngine:
         self._receiver = Receiver(loader, blank, manifest, dialect)
         # No cache outlives a request, so there is nothing to flush.
         self._qrefit = LocalEngine(self._receiver, flush=lambda: None)
+        # Weakly, so that the weights are freed as soon as the engine is dropped.
+        self._qrefit.scorer = partial(score, weakref.proxy(self))
         self._model.register_forward_pre_hook(lambda *_, local=self._qrefit: local.between_steps())
 
     @property

@@ -10,6 +10,7 @@ from typing import Any, Protocol, TypeVar
 
 from qrefit._errors import EngineBlocked
 from qrefit._transaction import Coordinator
+from qrefit._transaction.scores import Scores
 from qrefit._transport.wire import Message
 
 T = TypeVar("T")
@@ -29,6 +30,8 @@ class Client(Protocol):
 
     async def resume(self, version: int | None) -> None:
         """Undoes all that `pause` got to. Without a version, what requests are left are aborted first."""
+
+    async def score(self, prompts: list[list[int]], steps: int) -> Scores: ...
 
     def describe(self) -> Message: ...
 
@@ -89,3 +92,6 @@ class Front:
 
     def describe(self) -> Message:
         return self._client.describe()
+
+    def score(self, prompts: list[list[int]], steps: int, seconds: float) -> Scores:
+        return self._run(asyncio.wait_for(self._client.score(prompts, steps), seconds))

@@ -25,11 +25,12 @@ from qrefit._receiver import Blank, Receiver
 from qrefit._recipe import Recipe
 from qrefit._sender import quantized_runs
 from qrefit._transaction import Rank
+from qrefit._transaction.scores import Scores
 from qrefit._transport.http import ROUTE
 from qrefit._transport.route import respond
 from qrefit._transport.wire import Message
 from qrefit._weights import Checkpoint
-from qrefit.engines._vllm import NAME
+from qrefit.engines._vllm import NAME, scoring
 from qrefit.engines._vllm.front import Front
 from qrefit.engines._vllm.launch import DIALECT, engine_args
 
@@ -157,6 +158,9 @@ class _Client:
             self._updating = False
             await self._engine.finish_weight_update(None if version is None else str(version))
         await self._engine.resume_generation()
+
+    async def score(self, prompts: list[list[int]], steps: int) -> Scores:
+        return await scoring.score(self._engine, prompts, steps)
 
     def describe(self) -> Message:
         return {"engine": f"vllm {vllm.__version__}"}

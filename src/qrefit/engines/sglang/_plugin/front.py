@@ -11,8 +11,9 @@ from typing import Any, TypeVar
 
 from qrefit._errors import EngineBlocked, SyncError
 from qrefit._transaction import Coordinator
+from qrefit._transaction.scores import Scores
 from qrefit._transport.wire import Message
-from qrefit.engines.sglang._plugin import internals
+from qrefit.engines.sglang._plugin import internals, scoring
 from qrefit.engines.sglang._settings import Settings
 
 T = TypeVar("T")
@@ -90,6 +91,9 @@ class Front:
         if dead := internals.dead_hooks():
             raise SyncError(f"qrefit's hook on {dead[0]} is not live.")
         return {"engine": f"sglang {internals.version()}", "weight_only": list(self._settings.weight_only)}
+
+    def score(self, prompts: list[list[int]], steps: int, seconds: float) -> Scores:
+        return self._run(asyncio.wait_for(scoring.score(self._tokenizer, prompts, steps), seconds))
 
     async def _suspend(self) -> None:
         self._running.clear()
