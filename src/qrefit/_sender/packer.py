@@ -11,7 +11,7 @@ from qrefit import _kernels
 from qrefit._errors import QrefitError
 from qrefit._formats import FORMATS
 from qrefit._kernels.jobs import NO_FAULT, Job, new_fault_flag
-from qrefit._manifest.entry import ALIGNMENT, DEFAULT_INPUT_SCALE, Entry
+from qrefit._manifest.entry import ALIGNMENT, Entry
 from qrefit._sender.collector import Index, Run
 from qrefit._weights.scales import scale_for
 
@@ -32,9 +32,12 @@ def _device(run: Run) -> torch.device:
 class Packer:
     """Fills one buffer after another. A bucket is complete, and free of NaN, when it is yielded."""
 
-    def __init__(self, index: Index, buffers: Iterator[torch.Tensor], input_scales: Mapping[str, torch.Tensor]) -> None:
+    def __init__(
+        self, index: Index, buffers: Iterator[torch.Tensor], input_scales: Mapping[str, torch.Tensor], unmeasured: float
+    ) -> None:
         self._entries = entries = index.manifest.entries
         self._index, self._buffers, self._input_scales = index, buffers, input_scales
+        self._unmeasured_scale = unmeasured
         self._tags = [0, *itertools.accumulate(entry.count for entry in entries)]
         self._slots = {i: self._tags[group[0]] for groups in index.groups.values() for group in groups for i in group}
         self._bucket: Bucket | None = None
@@ -130,7 +133,7 @@ class Packer:
     def _write_input_scale(self, entry: Entry, first: int, target: torch.Tensor) -> None:
         scale = scale_for(self._input_scales, entry.name)
         if scale is None:
-            target.fill_(DEFAULT_INPUT_SCALE)
+            target.fill_(self._unmeasured_scale)
         else:
             target.copy_(scale.reshape(-1).expand(entry.count)[first : first + len(target)])
 

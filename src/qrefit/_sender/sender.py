@@ -11,6 +11,7 @@ from qrefit._manifest.entry import Entry, aligned
 from qrefit._sender.collector import Collector, Index
 from qrefit._sender.packer import Bucket, Packer
 from qrefit._weights import named_tensors
+from qrefit._weights.handover import Handover
 
 
 class Sender:
@@ -32,8 +33,9 @@ class Sender:
 
     def buckets(self, weights: Any, buffers: Iterator[torch.Tensor], budget: int) -> Iterator[Bucket]:
         """Takes the next of `buffers` only after the last bucket was yielded. `budget` bounds a stream's backlog."""
-        named = named_tensors(weights)
-        packer = Packer(self._index, buffers, named.input_scales)
+        handover = weights if isinstance(weights, Handover) else Handover(weights)
+        named = named_tensors(handover)
+        packer = Packer(self._index, buffers, named.input_scales, handover.unmeasured)
         resident = isinstance(named.items, Sized) and not named.borrowed
         for runs in Collector(self._index).batches(named, budget):
             yield from packer.add(runs)

@@ -34,6 +34,13 @@ class Checkpoint(Mapping[str, torch.Tensor]):
         self._open.clear()
         self._files = {name: files[name] for name in sorted(files, key=_layer_order)}
 
+    @classmethod
+    def on_disk(cls, model: str | os.PathLike[str]) -> "Checkpoint | None":
+        """The checkpoint, if `model` is a folder that has all its weights."""
+        folder = Path(os.path.expanduser(model))
+        files = weight_files(folder) if folder.is_dir() else []
+        return cls(folder) if files and all(file.is_file() for file in files) else None
+
     @cached_property
     def config(self) -> dict[str, Any]:
         """The contents of `config.json`."""

@@ -8,6 +8,7 @@ import torch
 import torch.distributed as dist
 
 from qrefit._errors import QrefitError
+from qrefit._manifest.entry import DEFAULT_INPUT_SCALE
 from qrefit._weights.derived import is_sharded
 from qrefit._weights.scales import (
     MAX_EXPONENT,
@@ -35,6 +36,7 @@ class Handover:
     renew: bool = False
     groups: Sequence[Any] = ()
     last: "Handover | None" = None  # The link's last good sync.
+    unmeasured: float = DEFAULT_INPUT_SCALE  # Stands for a scale that the weights do not have.
     state: ScaleState | None = None
     owner: Owner | None = None
     exponents: Exponents = field(default_factory=dict)
@@ -49,8 +51,12 @@ class Handover:
         elif self.last is not None and self.last.state == state:
             # A state_dict from before that sync does not know that its proposals are in use now.
             self.exponents = self.last.exponents
-        values = torch.tensor([scale_of(value) for value in self.exponents.values()], dtype=torch.float32, device="cpu")
+        values = torch.tensor(list(map(self.scale, self.exponents.values())), dtype=torch.float32, device="cpu")
         self.scales.update(zip(self.exponents, values.unbind(), strict=True))
+
+    def scale(self, exponent: int | None) -> float:
+        """What to send for an exponent."""
+        return self.unmeasured if exponent is None else scale_of(exponent)
 
     def take_tensor(self, tensor: torch.Tensor, tensors: Iterable[object] = ()) -> None:
         self.take(ScaleState.from_tensor(tensor), owner_of(tensor), tensors)

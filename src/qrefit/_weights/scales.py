@@ -15,7 +15,7 @@ import warnings
 import weakref
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeVar
 
 import torch
 
@@ -29,8 +29,11 @@ OWNER, QAT = "_qrefit_scales", "_qrefit_qat"
 # Kernels multiply by a scale and by its reciprocal, so both stay far from the ends of float32.
 MAX_EXPONENT = 100
 MAX_STATE_BYTES = 64 << 20
+# Sent in place of a scale that the trainer does not have, to engines that then keep their own. No real scale is zero.
+KEEP = 0.0
 _VERSION = 1
 
+T = TypeVar("T")
 Exponents = dict[str, int | None]
 
 
@@ -113,7 +116,7 @@ def scale_of(exponent: int | None) -> float:
     return DEFAULT_INPUT_SCALE if exponent is None else 2.0**exponent
 
 
-def scale_for(scales: Mapping[str, torch.Tensor], name: str) -> torch.Tensor | None:
+def scale_for(scales: Mapping[str, T], name: str) -> T | None:
     """An entry's scale. A trainer that holds only the language model of a multimodal one has shorter names."""
     return scales.get(name, scales.get(name.replace(".language_model.", ".", 1)))
 

@@ -34,10 +34,10 @@ class NamedTensors(NamedTuple):
 
 def named_tensors(weights: Any) -> NamedTensors:
     """The tensors that `weights` computes with. Adapters are merged and shards gathered, one tensor at a time."""
-    if isinstance(weights, NamedTensors):
-        return weights
     handover = weights if isinstance(weights, Handover) else Handover(weights)
     weights = handover.weights
+    if isinstance(weights, NamedTensors):
+        return weights
     if isinstance(weights, nn.Module):
         return _of_module(weights, handover)
     if isinstance(weights, dict) and _is_plain(weights):
