@@ -9,6 +9,7 @@ import pytest
 from qrefit import Recipe, RecipeError
 from qrefit._manifest import Manifest
 from qrefit.engines.sglang import launch_args
+from qrefit.engines.sglang._configuration import served_manifest
 from qrefit.engines.sglang._settings import LOADER, Settings
 
 AMPERE, HOPPER, BLACKWELL, SM120 = (8, 0), (9, 0), (10, 0), (12, 0)
@@ -19,8 +20,12 @@ MXFP4, NVFP4 = Recipe(moe="mxfp4"), Recipe(moe="nvfp4")
 QWEN = {"architectures": ["Qwen3MoeForCausalLM"], "model_type": "qwen3_moe", "dtype": "bfloat16", "vocab_size": 256}
 QWEN |= {"hidden_size": 512, "num_hidden_layers": 2, "num_attention_heads": 8, "num_key_value_heads": 2}
 QWEN |= {"head_dim": 128, "num_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 256}
+QWEN |= {"norm_topk_prob": True}
 DEEPSEEK = {"architectures": ["DeepseekV3ForCausalLM"], "model_type": "deepseek_v3", "num_key_value_heads": 8}
 DEEPSEEK |= {"n_routed_experts": 8, "first_k_dense_replace": 1, "n_group": 1, "topk_group": 1}
+GRANITE = {"architectures": ["GraniteMoeForCausalLM"], "model_type": "granitemoe", "intermediate_size": 256}
+UNNORMALIZED = {"norm_topk_prob": False}
+TRTLLM = "flashinfer_trtllm"
 AWQ = {"quant_method": "awq", "bits": 4, "group_size": 128, "zero_point": True}
 NATIVE_FP8 = {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [128, 128]}
 
@@ -95,7 +100,8 @@ def test_picks_the_form_and_the_back_ends(launch, recipe, capability, version, m
     assert backends(arguments) == expected
     as_fp8 = recipe is MXFP8 and method == "fp8"
     served = replace(recipe, activations="float_scales") if as_fp8 else recipe
-    assert settings(arguments) == Settings(served, Manifest.resolve(QWEN, recipe).digest, as_fp8, False, weight_only)
+    expected = Settings(served, Manifest.resolve(QWEN, recipe).digest, as_fp8, False, weight_only)
+    assert replace(settings(arguments), kernels=None) == expected
 
 
 def test_an_unquantized_engine_gets_the_plugin_and_nothing_else(launch, tmp_path):
@@ -134,13 +140,84 @@ def test_does_not_pin_deep_gemm_where_it_is_switched_off(launch, monkeypatch, wo
     assert backends(launch(FP8, BLACKWELL)) == (None, None)
     assert settings(launch(FP8, BLACKWELL)).recipe == FP8
     assert backends(launch(MXFP8, BLACKWELL)) == (None, "flashinfer_trtllm")
-    assert backends(launch(MXFP4, BLACKWELL)) == (None, "flashinfer_mxfp4")
+    assert backends(launch(MXFP4, BLACKWELL)) == (None, "marlin")
     with pytest.raises(RecipeError, match="switched off"):
         launch(FP8, moe_runner_backend="deep_gemm")
 
 
 def test_does_not_pin_deep_gemm_for_experts_that_it_cannot_tile(launch):
-    assert backends(launch(MXFP4, BLACKWELL, tp_size=4)) == (None, "flashinfer_mxfp4")
+    assert backends(launch(MXFP4, BLACKWELL, tp_size=4)) == (None, "marlin")
+
+
+@pytest.mark.parametrize(
+    ("recipe", "gpu", "version", "config", "wrong", "default"),
+    [
+        (MXFP4, HOPPER, "1.0.1", {}, "flashinfer_mxfp4", "marlin"),
+        (MXFP4, BLACKWELL, "1.0.1", {"moe_intermediate_size": 192}, "flashinfer_mxfp4", "marlin"),
+        (MXFP4, SM120, "1.0.1", DEEPSEEK, "flashinfer_mxfp4", "marlin"),
+        (MXFP4, SM120, "1.0.1", {}, None, "flashinfer_mxfp4"),
+        (MXFP8, BLACKWELL, OLD, UNNORMALIZED, TRTLLM, "cutlass"),
+        (MXFP8, BLACKWELL, OLD, GRANITE, TRTLLM, "flashinfer_trtllm_routed"),
+        (UE8M0, BLACKWELL, OLD, UNNORMALIZED, TRTLLM, "triton"),
+        (NVFP4, BLACKWELL, OLD, UNNORMALIZED, TRTLLM, "flashinfer_cutlass"),
+        (NVFP4, BLACKWELL, OLD, DEEPSEEK | UNNORMALIZED, TRTLLM, "flashinfer_cutlass"),
+        (NVFP4, BLACKWELL, OLD, DEEPSEEK, None, None),
+        (Recipe("mxfp8"), BLACKWELL, OLD, UNNORMALIZED, TRTLLM, "triton"),
+        (NVFP4, BLACKWELL, "1.0.1", UNNORMALIZED, "flashinfer_trtllm_routed", None),
+    ],
+)
+def test_no_back_end_is_used_that_would_compute_another_model(launch, recipe, gpu, version, config, wrong, default):
+    assert launch(recipe, gpu, version, config).get("moe_runner_backend") == default
+    if wrong:
+        with pytest.raises(RecipeError, match=f"'{wrong}'.*would serve another model"):
+            launch(recipe, gpu, version, config, moe_runner_backend=wrong)
+
+
+def test_a_routing_setting_that_is_left_out_has_the_familys_default(tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps({key: QWEN[key] for key in QWEN.keys() - {"norm_topk_prob"}}))
+    assert launch_args(tmp_path, NVFP4, capability=BLACKWELL, version=OLD)["moe_runner_backend"] == "flashinfer_cutlass"
+
+
+@pytest.mark.parametrize(
+    ("recipe", "gpu", "arguments", "activations"),
+    [
+        (FP8, HOPPER, {}, True),
+        (UE8M0, HOPPER, {}, "float_scales"),
+        (UE8M0, BLACKWELL, {}, True),
+        (UE8M0, BLACKWELL, {"version": OLD}, {"linear": True, "moe": "float_scales"}),
+        (UE8M0, BLACKWELL, {"fp8_gemm_runner_backend": "triton"}, {"linear": "float_scales", "moe": True}),
+        (Recipe("fp8"), AMPERE, {}, False),
+        (Recipe("fp8", activations=False), HOPPER, {}, True),
+        (MXFP8, HOPPER, {}, "float_scales"),
+        (NVFP4, HOPPER, {}, False),
+        (NVFP4, BLACKWELL, {}, True),
+        (Recipe("nvfp4", "nvfp4"), BLACKWELL, {"moe_runner_backend": "marlin"}, {"linear": True, "moe": False}),
+        (Recipe("mxfp4", "mxfp4"), BLACKWELL, {}, {"linear": False, "moe": True}),
+    ],
+)
+def test_the_handshake_says_what_the_kernels_do_with_activations(launch, recipe, gpu, arguments, activations):
+    arguments = launch(recipe, gpu, **arguments)
+    sent = served_manifest(arguments["model_path"], overrides(arguments), settings(arguments).recipe).to_dict()
+    manifest = Manifest.from_dict(json.loads(json.dumps(sent)))
+    assert manifest.served_recipe == replace(recipe, activations=activations)
+    assert [manifest.with_recipe(each).differences(manifest) for each in (recipe, manifest.served_recipe)] == [[], []]
+    # What a trainer of the first release reads.
+    assert sent["recipe"]["activations"] in (True, False, "float_scales")
+    assert manifest.digest == Manifest.resolve(QWEN, recipe).digest
+
+
+def test_a_revision_decides_which_model_it_is(tmp_path, monkeypatch):
+    def download(model, name, revision=None):
+        layers = {None: 2, "shallow": 1}[revision]
+        (tmp_path / name).write_text(json.dumps(QWEN | {"num_hidden_layers": layers}))
+        return tmp_path / name
+
+    monkeypatch.setattr("huggingface_hub.hf_hub_download", download)
+    arguments = launch_args("org/model", FP8, capability=HOPPER, version="1.0.1", revision="shallow")
+    assert arguments["revision"] == "shallow"
+    assert settings(arguments).digest == Manifest.resolve(QWEN | {"num_hidden_layers": 1}, FP8).digest
+    with pytest.raises(RecipeError, match="revision 'absent'"):
+        launch_args("org/model", FP8, revision="absent")
 
 
 @pytest.mark.parametrize(

@@ -78,6 +78,28 @@ class Products(TorchFunctionMode):
         return function(*args, **(kwargs or {}))
 
 
+def test_each_kind_of_layer_rounds_its_input_as_the_recipe_says():
+    model, x = tiny_model("qwen3_moe"), torch.randn(4, 256, generator=torch.Generator().manual_seed(0)).bfloat16()
+    layer = model.model.layers[0]
+
+    def computed(activations):
+        qrefit.enable_qat(model, Recipe("fp8", "fp8", scale_rule="round_up", activations=activations))
+        with Products() as products:
+            layer.self_attn.o_proj(x)
+        return products.operands[0][0], layer.mlp(x[None])
+
+    def rounded(scale_of):
+        groups = x.float().view(4, 2, 128)
+        scale = scale_of(groups.abs().amax(-1, keepdim=True) / 448)
+        return ((groups / scale).to(torch.float8_e4m3fn).float() * scale).view_as(x).bfloat16()
+
+    (powers, experts), (alone, unrounded) = computed(True), computed(False)
+    floats, mixed = computed({"linear": "float_scales", "moe": False})
+    assert torch.equal(powers, rounded(lambda scale: scale.log2().ceil().exp2())) and torch.equal(alone, x)
+    assert (floats - rounded(lambda scale: scale)).norm() < (floats - powers).norm() / 5  # Ties may fall either way.
+    assert torch.equal(mixed, unrounded) and not torch.equal(mixed, experts)
+
+
 @pytest.mark.parametrize("autocast", [True, False])
 @pytest.mark.parametrize("format", FORMATS)
 def test_float32_masters_are_rounded_to_the_engines_dtype_first(folder_of, format, autocast):

@@ -24,6 +24,8 @@ def test_spellings_of_one_recipe_are_equal():
         ({"frozen": {"a": 1}}, "Write a list"),
         ({"ignore": ["a" * 5000]}, "over 4096 characters"),
         ({"activations": "false"}, "true or false"),
+        ({"activations": {"moe": False}}, "one each for `linear` and `moe`"),
+        ({"activations": {"linear": 1, "moe": False}}, "`activations.linear` is 1"),
         ({"linear": "fp8", "moe": "nvfp4", "scale_rule": "even"}, "fp8 has amax, round_up"),
         ({"scale_rule": "floor"}, "it has no format"),
     ],
@@ -31,6 +33,13 @@ def test_spellings_of_one_recipe_are_equal():
 def test_bad_settings_are_named(arguments, message):
     with pytest.raises(RecipeError, match=message):
         Recipe(**arguments)
+
+
+def test_activations_may_differ_between_dense_layers_and_experts():
+    mixed = Recipe("fp8", "fp8", activations={"moe": False, "linear": "Float_Scales"})
+    assert mixed.activations == {"linear": "float_scales", "moe": False}
+    assert len({mixed, Recipe._from_dict(json.loads(json.dumps(mixed._to_dict())))}) == 1
+    assert Recipe(activations={"linear": False, "moe": False}) == Recipe(activations=False)
 
 
 def test_the_scale_rule_goes_to_the_formats_that_have_it():

@@ -41,8 +41,7 @@ def meta_model(config: Mapping[str, Any], model_class: Any = None) -> Any:
     if model_class is None and kind not in transformers.CONFIG_MAPPING:
         raise UnknownArchitecture(f"transformers {transformers.__version__} does not know the model type {kind!r}.")
     try:
-        config_class = model_class.config_class if model_class else transformers.CONFIG_MAPPING[kind]
-        parsed = config_class.from_dict(json.loads(json.dumps(_plain(config)), object_hook=_special_float))
+        parsed = _parsed(config, model_class.config_class if model_class else transformers.CONFIG_MAPPING[kind])
         with torch.device("meta"):
             return (model_class or _model_class(parsed))._from_config(
                 parsed, dtype=compute_dtype(config), attn_implementation="eager"
@@ -52,6 +51,19 @@ def meta_model(config: Mapping[str, Any], model_class: Any = None) -> Any:
     except Exception as error:
         cause = " ".join(str(error).split())[:300]
         raise RecipeError(f"transformers cannot build this {kind} model: {cause}. Check its config.json.") from error
+
+
+def text_setting(config: Mapping[str, Any], name: str, default: Any) -> Any:
+    """A setting of the language model. If `config.json` leaves it out, transformers' default for the family holds."""
+    import transformers
+
+    if (kind := str(config.get("model_type"))) in transformers.CONFIG_MAPPING:
+        return getattr(_parsed(config, transformers.CONFIG_MAPPING[kind]).get_text_config(), name, default)
+    return (config.get("text_config") or config).get(name, default)
+
+
+def _parsed(config: Mapping[str, Any], config_class: Any) -> Any:
+    return config_class.from_dict(json.loads(json.dumps(_plain(config)), object_hook=_special_float))
 
 
 def _plain(config: Mapping[str, Any]) -> dict[str, Any]:

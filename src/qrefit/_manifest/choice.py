@@ -10,6 +10,7 @@ from qrefit._formats import FORMATS
 from qrefit._manifest import naming
 from qrefit._manifest.entry import EXPERT, Entry
 from qrefit._recipe import Patterns, Recipe
+from qrefit._recipe.activations import SETTINGS
 
 
 def unit_of(entry: Entry) -> str:
@@ -78,7 +79,7 @@ class Chooser:
     def choose(self, entry: Entry, first: int = 0, mates: Sequence[Entry] = ()) -> Entry:
         """The entry under the recipe. `mates` are the entries of its unit, where they are known."""
         recipe = self._recipe
-        setting = "moe" if entry.role == "expert" else "linear"
+        setting = SETTINGS.get(entry.role, "linear")
         format = None if entry.role == "other" else getattr(recipe, setting)
         ignored = self._ignore.find(entry, first, unit_of(entry) if format else None)
         if entry.role == "other":
@@ -105,7 +106,7 @@ class Chooser:
             frozen=frozen is not None,
             reason=reason,
             activations=bool(recipe.activations) or format is None,
-            input_rule=recipe._input_rule(format) if format else None,
+            input_rule=recipe._input_rule(format, entry.role) if format else None,
         )
 
     def check_qat(self) -> None:

@@ -49,8 +49,9 @@ class Entry:
     rule: str | None = None  # The scale rule, resolved.
     frozen: bool = False
     reason: str = ""  # Why it has this format, or none.
-    activations: bool = True  # False where the recipe asks for weight-only kernels.
-    input_rule: str | None = None  # The activations' scale rule. It changes no stored byte, so it is in no digest.
+    activations: bool = True  # False where the recipe asks for weight-only kernels, so that no input scale is stored.
+    # The activations' scale rule, or None if they are left alone. It changes no stored byte, so it is in no digest.
+    input_rule: str | None = None
 
     def member_name(self, index: int) -> str:
         return self.name.replace(EXPERT, str(index))

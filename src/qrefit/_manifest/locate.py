@@ -31,10 +31,13 @@ SAFETENSORS_DTYPES = {
 }
 
 
-def model_config(model: Any) -> dict[str, Any]:
-    """The `config.json` of a hub id, a folder, a transformers configuration or a transformers model."""
+def model_config(model: Any, revision: str | None = None) -> dict[str, Any]:
+    """The `config.json` of a hub id, a folder, a transformers configuration or a transformers model.
+
+    Only a hub id has a `revision`. Engines, too, ignore that of a folder.
+    """
     if isinstance(model, str | os.PathLike):
-        return read_json(_config_file(os.fspath(model)), RecipeError)
+        return read_json(_config_file(os.fspath(model), revision), RecipeError)
     if isinstance(model, Mapping):
         return json.loads(json.dumps(dict(model), default=lambda value: str(value).removeprefix("torch.")))
     config = getattr(model, "config", None) if isinstance(model, nn.Module) else model
@@ -58,7 +61,7 @@ def model_class(model: nn.Module) -> type:
     return next(kind for kind in type(model).__mro__ if not kind.__name__.startswith("FSDP"))
 
 
-def _config_file(model: str) -> Path:
+def _config_file(model: str, revision: str | None) -> Path:
     path = Path(model).expanduser()
     if os.path.isdir(path):
         if not (path / "config.json").is_file():
@@ -73,21 +76,22 @@ def _config_file(model: str) -> Path:
     from huggingface_hub import hf_hub_download
 
     try:
-        return Path(hf_hub_download(model, "config.json"))
+        return Path(hf_hub_download(model, "config.json", revision=revision))
     except Exception as error:
+        what = "it" if revision is None else f"its revision {revision!r}"
         raise RecipeError(
-            f"There is no folder {model!r}, and the hub gave no config.json for it ({type(error).__name__}). "
+            f"There is no folder {model!r}, and the hub gave no config.json for {what} ({type(error).__name__}). "
             "Check the name, the network and your access to the model."
         ) from error
 
 
-def checkpoint_shapes(model: str | os.PathLike[str]) -> Shapes:
+def checkpoint_shapes(model: str | os.PathLike[str], revision: str | None = None) -> Shapes:
     """The shape and dtype of each tensor, from the headers of the safetensors files. Empty if there are none."""
     from safetensors import SafetensorError, safe_open
 
-    files = weight_files(_config_file(os.fspath(model)).parent, RecipeError)
+    files = weight_files(_config_file(os.fspath(model), revision).parent, RecipeError)
     if not os.path.exists(os.path.expanduser(model)) and not (files and all(file.is_file() for file in files)):
-        return _hub_shapes(os.fspath(model))
+        return _hub_shapes(os.fspath(model), revision)
     shapes = {}
     for file in files:
         try:
@@ -100,11 +104,11 @@ def checkpoint_shapes(model: str | os.PathLike[str]) -> Shapes:
     return shapes
 
 
-def _hub_shapes(model: str) -> Shapes:
+def _hub_shapes(model: str, revision: str | None) -> Shapes:
     from huggingface_hub import get_safetensors_metadata
 
     try:
-        files = get_safetensors_metadata(model).files_metadata.values()
+        files = get_safetensors_metadata(model, revision=revision).files_metadata.values()
         return {name: (t.shape, SAFETENSORS_DTYPES[t.dtype]) for file in files for name, t in file.tensors.items()}
     except Exception as error:
         raise RecipeError(

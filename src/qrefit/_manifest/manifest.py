@@ -21,6 +21,7 @@ from qrefit._manifest.entry import Entry, Piece, Source
 from qrefit._manifest.inventory import COMPUTED, from_shapes
 from qrefit._manifest.locate import checkpoint_shapes, model_class, model_config
 from qrefit._recipe import Recipe
+from qrefit._recipe.activations import Activations, checked_activations
 
 _VERSION = 1
 # What the two sides must agree on, besides the names and their order.
@@ -40,15 +41,22 @@ class Manifest:
     # As in Inventory. None until `sources` needs them: they belong to this process's version of transformers.
     renames: dict[str, str] | None = None
     origins: dict[str, str] = field(default_factory=dict)
+    # In an engine's manifest, what its kernels do with activations. `recipe` says only what it was launched with.
+    kernels: Activations | None = None
 
     @classmethod
-    def resolve(cls, model: Any, recipe: Recipe) -> "Manifest":
-        """`model` is a hub id, a folder, a configuration or a transformers model. No weights are read."""
-        config = model_config(model)
+    def resolve(
+        cls, model: Any, recipe: Recipe, *, revision: str | None = None, config: dict[str, Any] | None = None
+    ) -> "Manifest":
+        """`model` is a hub id, a folder, a configuration or a transformers model. No weights are read.
+
+        `revision` is a hub model's. `config` takes the place of the model's own `config.json`.
+        """
+        config = model_config(model, revision) if config is None else config
         try:
             found = from_model(meta_model(config, model_class(model) if isinstance(model, nn.Module) else None))
         except UnknownArchitecture as error:
-            shapes = checkpoint_shapes(model) if isinstance(model, str | os.PathLike) else None
+            shapes = checkpoint_shapes(model, revision) if isinstance(model, str | os.PathLike) else None
             if not shapes:
                 raise RecipeError(
                     f"{error} Give a folder with its safetensors files, or update transformers."
@@ -58,8 +66,16 @@ class Manifest:
         return cls(entries, recipe, config, found.tied, found.extras, found.stacked, found.renames, found.origins)
 
     def with_recipe(self, recipe: Recipe) -> "Manifest":
-        """The same model under another recipe."""
-        return replace(self, entries=apply_recipe(self.entries, recipe, self.tied, self.extras), recipe=recipe)
+        """The same model under another recipe. `served_recipe` stores what `recipe` does, and has its digest."""
+        entries = apply_recipe(self.entries, recipe, self.tied, self.extras)
+        if recipe.activations == self.kernels:
+            entries = tuple(replace(e, activations=bool(self.recipe.activations) or not e.format) for e in entries)
+        return replace(self, entries=entries, recipe=recipe, kernels=None)
+
+    @cached_property
+    def served_recipe(self) -> Recipe:
+        """The recipe under which QAT computes as the engine's kernels do."""
+        return self.recipe if self.kernels is None else self.recipe._with_activations(self.kernels)
 
     @cached_property
     def digest(self) -> str:
@@ -157,6 +173,7 @@ class Manifest:
             "origins": self.origins,
             "extras": list(self.extras),
             "stacked": list(self.stacked),
+            "kernels": self.kernels,
         }
 
     @classmethod
@@ -176,7 +193,8 @@ class Manifest:
             tied = {name: tuple(shape) for name, shape in data["tied"].items()}
             recipe = Recipe._from_dict(data["recipe"])
             names = tied, tuple(data["extras"]), tuple(data["stacked"])
-            return cls(tuple(entries), recipe, data["config"], *names, origins=dict(data["origins"]))
+            kernels = None if data.get("kernels") is None else checked_activations(data["kernels"])
+            return cls(tuple(entries), recipe, data["config"], *names, origins=dict(data["origins"]), kernels=kernels)
         except (AttributeError, LookupError, TypeError, ValueError) as error:
             raise RecipeError(
                 f"The manifest cannot be read ({error!r}). Use one version of qrefit on both sides."

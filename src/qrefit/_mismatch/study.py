@@ -162,7 +162,7 @@ class Study:
 
     def _has_static_scales(self, recipe: Recipe) -> bool:
         entries = self.manifest.with_recipe(recipe).entries
-        return recipe.activations and any(entry.format and FORMATS[entry.format].has_global for entry in entries)
+        return any(entry.format and entry.input_rule and FORMATS[entry.format].has_global for entry in entries)
 
 
 def _dtype_name(dtype: torch.dtype) -> str:

@@ -41,7 +41,7 @@ def cover(model: nn.Module, manifest: Manifest, weight_only: Collection[str]) ->
             first, format = entries[0], str(entries[0].format)
             if any(entry.format != format for entry in entries):
                 raise RecipeError(f"QAT cannot split {name} as engines do. Add it to the recipe's `ignore`.")
-            rounds = first.input_rule if first.activations and format not in weight_only else None
+            rounds = None if format in weight_only else first.input_rule
             group = first.group or first.name
             fusion = fusions.setdefault((group, format, pieces[0].first), Fusion())
             weights[attribute] = weight = Weight(

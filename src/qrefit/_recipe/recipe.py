@@ -4,14 +4,14 @@ import os
 import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
-from typing import Any, Final, Literal
+from typing import Any
 
 from qrefit._errors import RecipeError
 from qrefit._formats import FORMATS
+from qrefit._recipe.activations import FLOAT_SCALES, SETTINGS, Activations, Rounding, checked_activations
 from qrefit._recipe.files import read_settings
 from qrefit._recipe.patterns import checked_patterns
 
-FLOAT_SCALES: Final = "float_scales"
 _FULL_PRECISION = ("", "none", "null", "bf16", "bfloat16")
 
 
@@ -24,8 +24,8 @@ class Recipe:
         moe: The format of the routed experts.
         ignore: Layers that stay in full precision: `re:` expressions, globs, or whole dotted name components.
         scale_rule: `floor`, `round_up` or `even`, for those of the two formats that have that rule.
-        activations: False for weight-only kernels. `"float_scales"` for MXFP8 on a block FP8 kernel, which does not
-            round the scales of activations to powers of two.
+        activations: False for weight-only kernels. `"float_scales"` for FP8 and MXFP8 on kernels that do not round the
+            scales of activations to powers of two. Where an engine's kernels differ, `{"linear": ..., "moe": ...}`.
         frozen: Patterns for the tensors that the trainer never sends. They keep the checkpoint's values.
     """
 
@@ -34,7 +34,7 @@ class Recipe:
     ignore: Sequence[str] = ()
     _: KW_ONLY
     scale_rule: str | None = None
-    activations: bool | Literal["float_scales"] = True
+    activations: Activations = True
     frozen: Sequence[str] = ()
     # What a verl file's `qat` block covers. Only a model can tell whether that is what the rollout covers.
     _qat: "Recipe | None" = field(default=None, init=False, repr=False, compare=False)
@@ -44,12 +44,7 @@ class Recipe:
             object.__setattr__(self, setting, _checked_format(setting, getattr(self, setting)))
         for setting in ("ignore", "frozen"):
             object.__setattr__(self, setting, checked_patterns(setting, getattr(self, setting)))
-        if isinstance(self.activations, str) and self.activations.strip().lower() == FLOAT_SCALES:
-            object.__setattr__(self, "activations", FLOAT_SCALES)
-        elif not isinstance(self.activations, bool):
-            raise RecipeError(
-                f"`activations` is {repr(self.activations)[:80]}. Write true or false, without quotes, or float_scales."
-            )
+        object.__setattr__(self, "activations", checked_activations(self.activations))
         if self.scale_rule is not None:
             object.__setattr__(self, "scale_rule", self._checked_rule())
 
@@ -83,9 +78,20 @@ class Recipe:
                 "The recipe quantizes no layer of this model. `qrefit plan` says why.", stacklevel=stacklevel + 1
             )
 
-    def _input_rule(self, format: str) -> str:
-        """The scale rule of that format's activations."""
-        return "amax" if (format, self.activations) == ("mxfp8", FLOAT_SCALES) else self._rule(format)
+    def _rounding(self, role: str) -> Rounding:
+        """`activations` for the layers of one role: `linear` or `expert`."""
+        return self.activations[SETTINGS[role]] if isinstance(self.activations, Mapping) else self.activations
+
+    def _input_rule(self, format: str, role: str = "linear") -> str | None:
+        """The scale rule of those layers' activations, or None if they are left alone."""
+        rounding = self._rounding(role)
+        if rounding == FLOAT_SCALES and format in ("fp8", "mxfp8"):
+            return "amax"
+        return self._rule(format) if rounding else None
+
+    def _with_activations(self, activations: Activations) -> "Recipe":
+        """Unlike `dataclasses.replace`, this keeps the check of a `qat` block."""
+        return self._from_dict(self._to_dict() | {"activations": activations})
 
     def _to_dict(self) -> dict[str, Any]:
         settings = {

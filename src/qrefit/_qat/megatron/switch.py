@@ -30,7 +30,7 @@ def enable(model: Any, recipe: Recipe, weight_only: Collection[str], config: Any
     for layer in layers if wanted else ():
         internals.check_settings(layer.config)
     shards = [Shard(found) for found in match(layers, recipe, config)]
-    projections = [Projection(each, bool(recipe.activations) and each.format.name not in formats) for each in shards]
+    projections = [Projection(each, _rounds(each, formats)) for each in shards]
     forwards = _forwards(projections)
     total = max((layer.config.num_layers for layer in layers), default=0)
     if not shards and len(layers) == total > 0:
@@ -41,7 +41,8 @@ def enable(model: Any, recipe: Recipe, weight_only: Collection[str], config: Any
             "shards at each use, which is exact but slower. A lower tensor-parallel size may avoid that.",
             stacklevel=3,
         )
-    needed = recipe.activations and any(FORMATS[name].has_global and name not in formats for name in wanted)
+    rounded = [name for name, role in ((recipe.linear, "linear"), (recipe.moe, "expert")) if recipe._rounding(role)]
+    needed = any(name and FORMATS[name].has_global and name not in formats for name in rounded)
     scales = BridgedScales(_share_scales(projections), [layer.number for layer in layers], total, needed)
     inners = [internals.unwrapped(chunk) for chunk in chunks]
     if STATE_KEY in vars(inners[0]):
@@ -60,6 +61,10 @@ def disable(model: Any) -> None:
             vars(module).pop(STATE_KEY, None)
             if _has_qat(module):
                 del vars(module)["forward"]
+
+
+def _rounds(shard: Shard, weight_only: Collection[str]) -> bool:
+    return shard.entries[0].input_rule is not None and shard.format.name not in weight_only
 
 
 def _has_qat(module: nn.Module) -> bool:

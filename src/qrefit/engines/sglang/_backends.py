@@ -2,13 +2,16 @@
 
 import warnings
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 
 from qrefit._errors import RecipeError
-from qrefit._manifest import Entry
+from qrefit._manifest import Entry, Manifest
+from qrefit._recipe import Recipe
+from qrefit._recipe.activations import FLOAT_SCALES, SETTINGS, Activations, Rounding, joined
+from qrefit.engines.sglang._routing import Routing
 from qrefit.engines.sglang._splits import ROW_PARALLEL, expert_parallel_size, expert_ways, leaf_of, shard_shape
 from qrefit.engines.sglang._target import Target
 
@@ -47,6 +50,7 @@ class Offer:
     refittable: tuple[str, ...]
     default: str | None = None  # None leaves the choice to SGLang.
     weight_only: tuple[str | None, ...] = ()  # Those that leave activations alone.
+    fallback: str | None = None  # Takes the place of SGLang's own choice, where that could be one that misroutes.
 
 
 def _need(case: Case, what: str, sm: int, remedy: str) -> None:
@@ -61,7 +65,7 @@ def _pinned(case: Case, refittable: tuple[str, ...]) -> str | None:
 
 def _plain_experts(case: Case) -> Offer:
     old = ("triton_kernel",) if case.target.old else ()
-    return Offer(MOE, ("triton", "deep_gemm", "flashinfer_cutlass", *TRTLLM, *old))
+    return Offer(MOE, ("triton", "deep_gemm", "flashinfer_cutlass", *TRTLLM, *old), fallback="triton")
 
 
 def _fp8_dense(case: Case) -> Offer:
@@ -84,7 +88,7 @@ def _fp8_experts(case: Case) -> Offer:
     packs = not case.target.old or case.dispatcher in DEEPEP_LIKE
     deep_gemm = case.deep_gemm(9, 10, 12) if packs else case.deep_gemm(9)
     names = (*deep_gemm, "triton", *case.only((9, 10, 12), "cutlass"), *case.only((10,), *TRTLLM))
-    return Offer(MOE, names, _pinned(case, names))
+    return Offer(MOE, names, _pinned(case, names), fallback="triton")
 
 
 def _mxfp8_dense(case: Case) -> Offer:
@@ -119,10 +123,9 @@ def _mxfp4_dense(case: Case) -> Offer:
 
 def _mxfp4_experts(case: Case) -> Offer:
     _refuse_old_mxfp4(case)
-    names = (*case.deep_gemm(10), *case.only((9, 10, 12), "flashinfer_mxfp4", "marlin"), "triton")
-    default = "marlin" if "marlin" in names and (case.on(9) or not case.activations) else names[0]
-    weight_only = (None, "triton", "marlin", *case.only((9,), "flashinfer_mxfp4"))
-    return Offer(MOE, names, None if default == "triton" else default, weight_only)
+    names = (*case.deep_gemm(10), *case.only((12,), "flashinfer_mxfp4"), *case.only((9, 10, 12), "marlin"), "triton")
+    default = "marlin" if "marlin" in names and not case.activations else names[0]
+    return Offer(MOE, names, None if default == "triton" else default, (None, "triton", "marlin"))
 
 
 def _need_nvfp4(case: Case, what: str) -> None:
@@ -147,7 +150,7 @@ def _nvfp4_experts(case: Case) -> Offer:
     if not case.activations:  # The others would quantize activations, with scales that nobody sends.
         return Offer(MOE, ("marlin",), "marlin", ("marlin",))
     names = (*case.only((10,), *TRTLLM), "flashinfer_cutlass", "cutlass" if case.target.old else "marlin")
-    return Offer(MOE, names, weight_only=("marlin",))
+    return Offer(MOE, names, weight_only=("marlin",), fallback="flashinfer_cutlass")
 
 
 OFFERS: dict[tuple[str, str | None], Callable[[Case], Offer]] = {
@@ -169,14 +172,20 @@ class Backends:
     mxfp8_as_fp8: bool
     weight_only: tuple[str, ...]
     rounds_fp8_scales: bool  # The engine requantizes block FP8 to scales that are powers of two.
+    rounding: dict[str, Rounding]  # What the kernels do with activations, by the recipe's `linear` and `moe`.
+
+    def activations(self, recipe: Recipe) -> Activations:
+        """The value under which QAT follows these kernels."""
+        # Under its default rule FP8 has float scales anyway.
+        plain = "fp8" in (recipe.linear, recipe.moe) and not self.mxfp8_as_fp8 and recipe._rule("fp8") == "amax"
+        rounding = {key: bool(value) if plain else value for key, value in self.rounding.items()}
+        return joined(rounding) if rounding else recipe.activations
 
 
-def choose_backends(
-    entries: tuple[Entry, ...], target: Target, server_args: Mapping[str, Any], *, activations: bool
-) -> Backends:
+def choose_backends(manifest: Manifest, target: Target, server_args: Mapping[str, Any]) -> Backends:
     """Keeps the user's back ends or refuses them, and fills in the rest."""
     kinds: dict[tuple[str, str | None], list[Entry]] = {}
-    for entry in entries:
+    for entry in manifest.entries:
         if (entry.role, entry.format) in OFFERS:
             kinds.setdefault((entry.role, entry.format), []).append(entry)
     formats = {format for _, format in kinds}
@@ -192,19 +201,25 @@ def choose_backends(
         kinds.pop(("expert", None), None)  # One argument serves all experts, and the quantized ones decide.
 
     arguments: dict[str, Any] = {}
+    rounding: dict[str, Rounding] = {}
     weight_only, rounds = set(), False
     for (role, format), members in kinds.items():
         suits = _suit_deep_gemm(members, target, server_args)
-        offer = OFFERS[role, format](Case(target, dispatcher, not native, activations, suits))
+        offer = OFFERS[role, format](Case(target, dispatcher, not native, bool(manifest.recipe.activations), suits))
+        if role == "expert":
+            offer = _routed_rightly(offer, Routing.of(manifest).faults(target), server_args, target)
         what = f"{format} {NOUNS[role]} with {target}" if format else "unquantized experts"
         backend = _select(offer, server_args, what, target)
         if backend is not None:
             arguments[offer.argument] = backend
+        requantizes = format == "fp8" and _is_blackwells_deep_gemm(backend, role, target, dispatcher)
+        rounds |= requantizes
         if format and backend in offer.weight_only:
             weight_only.add(format)
-        if format == "fp8" and target.deep_gemm and target.family >= 10:
-            implied = target.family == 10 if role == "linear" else dispatcher in DEEPEP_LIKE
-            rounds |= backend == "deep_gemm" or (backend is None and implied)
+            rounding[SETTINGS[role]] = False
+        elif format:
+            on_block_fp8_kernel = format == "fp8" or (format == "mxfp8" and not native)
+            rounding[SETTINGS[role]] = FLOAT_SCALES if on_block_fp8_kernel and not requantizes else True
         if (role, format) == ("expert", "mxfp4") and backend in (None, "triton"):
             remedy = " Leave out moe_runner_backend, or use 'marlin'." if "marlin" in offer.refittable else ""
             warnings.warn(
@@ -212,7 +227,30 @@ def choose_backends(
                 f"saved and no FP4 kernel runs.{remedy}",
                 stacklevel=3,
             )
-    return Backends(arguments, not native, tuple(sorted(weight_only)), rounds)
+    return Backends(arguments, not native, tuple(sorted(weight_only)), rounds, rounding)
+
+
+def _is_blackwells_deep_gemm(backend: str | None, role: str, target: Target, dispatcher: str) -> bool:
+    """Whether block FP8 runs on the one kernel whose scales are powers of two, for weights and activations alike."""
+    if not target.deep_gemm or target.family < 10:
+        return False
+    implied = target.family == 10 if role == "linear" else dispatcher in DEEPEP_LIKE
+    return backend == "deep_gemm" or (backend is None and implied)
+
+
+def _routed_rightly(offer: Offer, faults: Mapping[str, str], server_args: Mapping[str, Any], target: Target) -> Offer:
+    """The offer without the back ends that would compute another model. It is an error to have chosen one."""
+    names = tuple(name for name in offer.refittable if name not in faults)
+    if (chosen := server_args.get(MOE)) in faults:
+        raise RecipeError(
+            f"With {MOE}={chosen!r}, {target} would serve another model than this one: {faults[str(chosen)]}. "
+            f"Leave it out, or use {' or '.join(map(repr, names))}."
+        )
+    default = names[0] if offer.default in faults else offer.default
+    picks_trtllm = target.family == 10 and server_args.get("moe_a2a_backend") in (None, "none")
+    if default is None and picks_trtllm and "flashinfer_trtllm" in faults:
+        default = offer.fallback
+    return replace(offer, refittable=names, default=default)
 
 
 def _suit_deep_gemm(entries: list[Entry], target: Target, server_args: Mapping[str, Any]) -> bool:

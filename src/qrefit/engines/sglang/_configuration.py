@@ -13,7 +13,7 @@ from qrefit._manifest import Manifest
 from qrefit._manifest.choice import summary
 from qrefit._manifest.locate import model_config
 from qrefit._recipe import Recipe
-from qrefit.engines.sglang._settings import KEY
+from qrefit.engines.sglang._settings import KEY, kernels_of
 
 QUANTIZATION = "quantization_config"
 # For each format, the values of SGLang's `quantization` argument that may mean it.
@@ -43,16 +43,17 @@ def quantization_of(config: Mapping[str, Any]) -> Any:
     return config.get(QUANTIZATION) or nested or config.get("compression_config")
 
 
-def served_manifest(model: str | os.PathLike[str], overrides: Mapping[str, Any], recipe: Recipe) -> Manifest:
+def served_manifest(
+    model: str | os.PathLike[str], overrides: Mapping[str, Any], recipe: Recipe, revision: str | None = None
+) -> Manifest:
     """The manifest of the model that SGLang builds from this checkpoint under these overrides."""
     changes = {key: value for key, value in overrides.items() if key not in (QUANTIZATION, KEY)}
-    if not changes:
-        return Manifest.resolve(model, recipe)
-    config = model_config(model)
+    config = model_config(model, revision)
     for key, value in changes.items():
         nested = key.endswith("_config") and isinstance(value, dict) and isinstance(config.get(key), dict)
         config[key] = config[key] | value if nested else value
-    return Manifest.resolve(config, recipe)
+    manifest = Manifest.resolve(model, recipe, revision=revision, config=config)
+    return replace(manifest, kernels=kernels_of(overrides.get(KEY, {})))
 
 
 def stated_recipe(quantization_config: Any) -> Recipe | None:

@@ -12,7 +12,7 @@ from qrefit._errors import RecipeError
 from qrefit._manifest import Manifest
 from qrefit._manifest.locate import model_config
 from qrefit._recipe import Recipe
-from qrefit._recipe.recipe import FLOAT_SCALES
+from qrefit._recipe.activations import FLOAT_SCALES, Activations
 from qrefit.engines.sglang._backends import choose_backends
 from qrefit.engines.sglang._configuration import (
     METHODS,
@@ -51,7 +51,8 @@ def launch_args(
             that is none of qrefit's formats, the arguments come back untouched and the engine cannot be refitted.
         capability: The GPU's, such as `(10, 0)`. By default that of this host's GPU.
         version: SGLang's. By default the installed one, else 1.0.1.
-        server_args: SGLang's own arguments. A back end chosen here is kept if it can be refitted.
+        server_args: SGLang's own arguments. A back end chosen here is kept if it can be refitted. `revision` picks a
+            hub model's branch, tag or commit.
 
     Raises:
         RecipeError: For whatever this version or GPU cannot run or refit. Nothing has been loaded by then.
@@ -65,7 +66,9 @@ def launch_args(
         raise RecipeError(f"model_path names another model than {path}. Leave it out.")
     arguments = {"model_path": path, **server_args}
     overrides = read_overrides(arguments.get(OVERRIDES))
-    config = model_config(path)
+    overrides.pop(KEY, None)  # From an earlier call, whose result is passed in again.
+    revision = arguments.get("revision")
+    config = model_config(path, revision)
 
     # Dummy weights never read the checkpoint's tensors, so any other format may replace theirs.
     stored = quantization_of(config)
@@ -83,7 +86,7 @@ def launch_args(
 
     refuse_unsupported(arguments)
     arguments |= _settle_dtype(config, overrides, arguments)
-    manifest = _effective_manifest(path, overrides, recipe, asked, on_disk, method)
+    manifest = _effective_manifest(path, revision, overrides, recipe, asked, on_disk, method)
     refuse_mixed_formats(manifest)
     formats = {entry.format for entry in manifest.entries if entry.format}
     if method and not any(method in METHODS[format] for format in formats):
@@ -92,14 +95,16 @@ def launch_args(
 
     target = find_target(version, capability, arguments.get("device"), quantized=bool(formats))
     refuse_cut_blocks(manifest.entries, manifest.config or {}, arguments)
-    backends = choose_backends(manifest.entries, target, arguments, activations=bool(manifest.recipe.activations))
+    backends = choose_backends(manifest, target, arguments)
     check_model(manifest, target, mxfp8_as_fp8=backends.mxfp8_as_fp8)
     if backends.rounds_fp8_scales:
         manifest = _with_power_of_two_scales(manifest, target)
-    if manifest.recipe.activations and "mxfp8" in formats:
-        # The link reports this recipe, so that QAT can round activations as this engine's kernel does.
-        rounding: Any = FLOAT_SCALES if backends.mxfp8_as_fp8 else True
-        manifest = apply_stated(manifest, replace(manifest.recipe, activations=rounding))
+    if manifest.recipe.activations:
+        # Trainers that do not read the manifest's `kernels` go by this, and know only these two values.
+        stated: Activations = FLOAT_SCALES if backends.mxfp8_as_fp8 else True
+        if stated != manifest.recipe.activations:
+            manifest = apply_stated(manifest, manifest.recipe._with_activations(stated))
+    kernels = backends.activations(manifest.recipe)
 
     if quantization := quantization_config(manifest, SGLangDialect(mxfp8_as_fp8=backends.mxfp8_as_fp8)):
         overrides[QUANTIZATION] = quantization
@@ -107,7 +112,14 @@ def launch_args(
         overrides[QUANTIZATION] = None
     if formats == {"nvfp4"} and target.family >= 10:
         arguments["quantization"] = "modelopt_fp4"  # SGLang goes by this when it picks the experts' back end.
-    settings = Settings(manifest.recipe, manifest.digest, backends.mxfp8_as_fp8, bool(on_disk), backends.weight_only)
+    settings = Settings(
+        recipe=manifest.recipe,
+        digest=manifest.digest,
+        mxfp8_as_fp8=backends.mxfp8_as_fp8,
+        prequantized=bool(on_disk),
+        weight_only=backends.weight_only,
+        kernels=None if kernels == manifest.recipe.activations else kernels,
+    )
     loaders = arguments.get("custom_weight_loader") or []
     return {
         "weight_version": "0",
@@ -144,15 +156,15 @@ def _settle_dtype(config: Mapping[str, Any], overrides: dict[str, Any], argument
 
 
 def _effective_manifest(
-    path: str, overrides: Mapping[str, Any], recipe: Recipe | None, asked: Any, on_disk: Any, method: str
+    path: str, revision: Any, overrides: Mapping[str, Any], recipe: Recipe | None, asked: Any, on_disk: Any, method: str
 ) -> Manifest:
     if recipe is not None:
-        manifest = served_manifest(path, overrides, recipe)
+        manifest = served_manifest(path, overrides, recipe, revision)
         if stated := stated_recipe(quantization_of(overrides)):
             require_same_formats(manifest, stated, OVERRIDES, "Leave out its quantization_config, or the recipe.")
     else:
         stated = stated_recipe(asked) if asked else Recipe(method or None, method or None)
-        manifest = apply_stated(served_manifest(path, overrides, Recipe()), stated or Recipe())
+        manifest = apply_stated(served_manifest(path, overrides, Recipe(), revision), stated or Recipe())
     if held := stated_recipe(on_disk):
         remedy = "Start from the BF16 checkpoint, or with load_format='dummy' and a first sync."
         require_same_formats(manifest, held, "The checkpoint", remedy)

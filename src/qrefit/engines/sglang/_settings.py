@@ -1,11 +1,13 @@
 """What `launch_args` tells the plugin inside the engine. It travels in SGLang's own arguments, to every rank."""
 
 import json
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from qrefit._errors import RecipeError
 from qrefit._recipe import Recipe
+from qrefit._recipe.activations import Activations, checked_activations
 
 # Listed in `custom_weight_loader`, this marks an engine as launched by qrefit.
 LOADER = "qrefit.engines.sglang._plugin.load_weights"
@@ -20,6 +22,7 @@ class Settings:
     mxfp8_as_fp8: bool = False  # MXFP8 is served as 1x32 block FP8, with float32 scales.
     prequantized: bool = False  # The checkpoint on disk is already quantized.
     weight_only: tuple[str, ...] = ()  # Formats whose kernel in this engine leaves activations alone.
+    kernels: Activations | None = None  # What its kernels do with activations, where the recipe says otherwise.
 
     def to_json(self) -> dict[str, Any]:
         return {
@@ -28,6 +31,7 @@ class Settings:
             "digest": self.digest,
             "prequantized": self.prequantized,
             "weight_only": list(self.weight_only),
+            "kernels": self.kernels,
         }
 
     @classmethod
@@ -43,9 +47,15 @@ class Settings:
                 mxfp8_as_fp8=fields["mxfp8_as_fp8"],
                 prequantized=fields["prequantized"],
                 weight_only=tuple(fields["weight_only"]),
+                kernels=kernels_of(fields),
             )
         except (KeyError, TypeError, json.JSONDecodeError) as error:
             raise RecipeError(
                 "custom_weight_loader names qrefit's loader, but json_model_override_args has lost qrefit's settings. "
                 "Give your own overrides to launch_args, and pass on what it returns unchanged."
             ) from error
+
+
+def kernels_of(fields: Mapping[str, Any]) -> Activations | None:
+    """`Settings.kernels`, from what `to_json` wrote."""
+    return None if fields.get("kernels") is None else checked_activations(fields["kernels"])

@@ -61,16 +61,12 @@ class Server(_internals.stock_server()):  # type: ignore[misc]
         settings = Settings.from_server_args(self.tokenizer_manager.server_args)
         if not settings:
             return
-        if (served := settings.recipe.activations) != recipe_of(self.config).activations:
+        served = settings.recipe.activations if settings.kernels is None else settings.kernels
+        if served != recipe_of(self.config).activations:
+            spelled = str(served).lower().replace("'", "")
             warnings.warn(
-                "QAT would scale the activations of mxfp8 layers otherwise than this server's kernel. "
-                f"If you use it, add `activations: {str(served).lower()}` to rollout.quantization.",
-                stacklevel=1,
-            )
-        if settings.weight_only and served:
-            warnings.warn(
-                f"QAT would round the activations of {' and '.join(settings.weight_only)} layers, and this server's "
-                "kernel leaves them alone. If you use it, add `activations: false` to rollout.quantization.",
+                "QAT would round activations otherwise than this server's kernels do. "
+                f"If you use it, add `activations: {spelled}` to rollout.quantization.",
                 stacklevel=1,
             )
 
