@@ -20,8 +20,8 @@ _MAPPED_BYTES = 64 << 20
 class Checkpoint(Mapping[str, torch.Tensor]):
     """The tensors of a folder or a hub model, in layer order. Each is read when it is asked for."""
 
-    def __init__(self, model: str | os.PathLike[str]) -> None:
-        self.folder = _folder(model)
+    def __init__(self, model: str | os.PathLike[str], revision: str | None = None) -> None:
+        self.folder = _folder(model, revision)
         self._open: dict[Path, Any] = {}
         self._mapped = 0
         files: dict[str, Path] = {}
@@ -82,7 +82,7 @@ def _layer_order(name: str) -> list[str | int]:
     return [int(part) if i % 2 else part for i, part in enumerate(re.split(r"([0-9]{1,18})", name))]
 
 
-def _folder(model: str | os.PathLike[str]) -> Path:
+def _folder(model: str | os.PathLike[str], revision: str | None) -> Path:
     if not isinstance(model, str | os.PathLike) or not os.fspath(model):
         raise QrefitError(f"The model must be a folder or a hub id such as 'Qwen/Qwen3-0.6B', not {model!r:.60}.")
     path = Path(os.path.expanduser(model))
@@ -96,7 +96,7 @@ def _folder(model: str | os.PathLike[str]) -> Path:
     from huggingface_hub import snapshot_download
 
     try:
-        return Path(snapshot_download(model, allow_patterns=["model*.safetensors", *COMPANIONS]))
+        return Path(snapshot_download(model, revision=revision, allow_patterns=["model*.safetensors", *COMPANIONS]))
     except Exception as error:  # The hub's errors derive from those of whichever HTTP library it uses.
         reason = next(iter(str(error).splitlines()), type(error).__name__)
         raise QrefitError(
