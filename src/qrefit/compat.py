@@ -54,7 +54,7 @@ def quant_weights_by_name(
             yield name, weight
             continue
         try:
-            quantized = _quantize(weight.detach().to(dtype), format, name)
+            quantized = _quantize(_kernels.values_of(weight, name).detach().to(dtype), format, name)
         except Exception as error:
             _logger.error("Failed to quantize %s, which is passed on unquantized: %s", name, error)
             yield name, weight

@@ -56,7 +56,7 @@ def _arrivals(pairs: Iterable[Pair], chooser: Chooser) -> Iterator[list[_Run]]:
     seen: set[tuple[str, int]] = set()
     sizes: dict[str, tuple[int, int]] = {}
     for given_name, tensor in pairs:
-        name, tensor = unwrap_name(given_name), tensor.detach()
+        name, tensor = unwrap_name(given_name), _kernels.values_of(tensor, given_name).detach()
         refuse_quantized({name: (tensor.shape, tensor.dtype)})
         dtype = _compute_dtype(name, tensor)
         stacked = naming.stacked_members(name) if tensor.ndim == 3 and len(tensor) else ()

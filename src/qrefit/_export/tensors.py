@@ -9,6 +9,7 @@ import torch
 from qrefit._dialects import Dialect, get_dialect, members
 from qrefit._errors import RecipeError
 from qrefit._export.stream import export_stream
+from qrefit._kernels import values_of
 from qrefit._manifest import Manifest
 from qrefit._manifest.choice import Chooser
 from qrefit._manifest.locate import model_config
@@ -85,15 +86,15 @@ def checkpoint_tensors(manifest: Manifest, weights: Any, dialect: Dialect) -> It
         while extras:
             yield extras.pop(0)
     if isinstance(weights, Mapping):
-        yield from ((name, weights[name]) for name in weights if manifest.is_extra(name))
+        yield from ((name, values_of(weights[name], name)) for name in weights if manifest.is_extra(name))
     elif isinstance(weights, list | tuple) and not streamed:
-        yield from ((name, tensor) for name, tensor in weights if manifest.is_extra(name))
+        yield from ((name, values_of(tensor, name)) for name, tensor in weights if manifest.is_extra(name))
     yield from extras
 
 
 def _set_extras_aside(manifest: Manifest, pairs: Iterable[Pair], extras: list[Pair]) -> Iterator[Pair]:
     for name, tensor in pairs:
         if manifest.is_extra(name):
-            extras.append((name, tensor.detach().clone()))
+            extras.append((name, values_of(tensor, name).detach().clone()))
         else:
             yield name, tensor

@@ -11,9 +11,9 @@ NO_FAULT = 2**31 - 1
 class Job(NamedTuple):
     """A run of matrices of one shape, dtype and device. Its outputs lie side by side, matrix after matrix.
 
-    `sources` is one `[count, rows, cols]` tensor with any strides, or a sequence of contiguous `[rows, cols]` ones.
-    A copy job's tensors may have any shape. `data`, `scale` and `global_scale` are byte offsets into the output
-    buffer, and multiples of 256.
+    `sources` is one `[count, rows, cols]` tensor with any strides, or a sequence of `[rows, cols]` ones that pass
+    `storage.all_ordinary`. A copy job's tensors may have any shape. `data`, `scale` and `global_scale` are byte offsets
+    into the output buffer, and multiples of 256.
     """
 
     sources: torch.Tensor | Sequence[torch.Tensor]

@@ -1,4 +1,4 @@
-"""A job as the compiled kernels see it: addresses, one shape and strides."""
+"""A job as the compiled kernels see it: addresses, one shape and strides. Its tensors have passed `storage`."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -41,7 +41,10 @@ class Run(NamedTuple):
         if isinstance(sources, torch.Tensor):
             step = sources.stride(0) * self.dtype.itemsize
             return sources.data_ptr() + np.arange(sources.shape[0], dtype=np.int64) * step
-        return np.fromiter(map(torch.Tensor.data_ptr, sources), np.int64, len(sources))
+        addresses = np.fromiter(map(torch.Tensor.data_ptr, sources), np.int64, len(sources))
+        if not addresses.all():
+            raise QrefitError("A tensor has no plain storage to read. Pass dense, local tensors.")
+        return addresses
 
 
 def stack_run(

@@ -9,6 +9,7 @@ from qrefit._kernels import backends, plain
 from qrefit._kernels.jobs import NO_FAULT, Job, new_fault_flag
 from qrefit._kernels.runs import NATIVE_DTYPES, stack_run
 from qrefit._kernels.steps import Step, input_step, weight_step
+from qrefit._kernels.storage import PLAIN, values_of
 
 
 def matrix_amax(
@@ -18,6 +19,7 @@ def matrix_amax(
 
     Given `amax`, an earlier result of the same shape, it raises that.
     """
+    weight = _plain(weight, "weight")
     stack, dtype = _stack(weight), dtype or weight.dtype
     if amax is None:
         amax = torch.zeros(weight.shape[:-2], dtype=torch.float32, device=weight.device)
@@ -35,6 +37,7 @@ def quantize(
 ) -> QuantizedTensor:
     """Quantize `[..., rows, cols]` into storage of its own. Errors call the tensor `name`."""
     check_weight(weight, format, name)
+    weight = _plain(weight, name)
     *batch, rows, cols = weight.shape
     device, stack = weight.device, _stack(weight)
     data = torch.empty((*batch, *format.data_shape(rows, cols)), dtype=format.data_dtype, device=device)
@@ -84,6 +87,7 @@ def fake_quantize(
     dtype = dtype or weight.dtype
     if torch.compiler.is_compiling():
         return _fake_quantize_op(weight.detach(), format.name, rule, None if amax is None else amax.detach(), dtype)
+    weight = _plain(weight, "weight")
     out = torch.empty_like(weight, dtype=dtype, memory_format=torch.contiguous_format)
     if out.numel() == 0:
         return out
@@ -106,11 +110,12 @@ def fake_quantize_input(
     scale = scale_per_row(x, input_scale) if format.has_global else None
     if torch.compiler.is_compiling():
         return _fake_quantize_input_op(x.detach(), format.name, scale, rule)
+    x = _plain(x, "The input")
     out = torch.empty_like(x, memory_format=torch.contiguous_format)
     if out.numel() == 0:
         return out
     rows = _stack(x.detach().reshape(1, -1, x.shape[-1]))
-    scale = None if scale is None else scale.reshape(-1)
+    scale = None if scale is None else _plain(scale, "The input scale").reshape(-1)
     if launch := backends.launcher(x.device.type, x.dtype):
         run = stack_run(rows, out.data_ptr(), amax=_address(scale), tag=0 if scale is None else scale.stride(0))
         launch(input_step(x.dtype, format.name, rule), [run], x.device)
@@ -142,6 +147,8 @@ def check_weight(weight: torch.Tensor, format: Format, name: str) -> None:
         raise QrefitError(f"{name} is a {type(weight).__name__}. Pass a torch.Tensor.")
     if not weight.dtype.is_floating_point or weight.dtype.itemsize == 1:
         raise QrefitError(f"{name} is {weight.dtype}. Pass unquantized weights: bfloat16, float16 or float32.")
+    if weight.is_nested:
+        raise QrefitError(f"{name} is a nested tensor. Pass a matrix, or a batch of equal ones.")
     if weight.ndim < 2 or 0 in weight.shape[-2:]:
         raise QrefitError(f"{name} has shape {list(weight.shape)}. Pass a non-empty matrix, or a batch of them.")
     if not format.fits(*weight.shape[-2:]):
@@ -153,7 +160,7 @@ def check_weight(weight: torch.Tensor, format: Format, name: str) -> None:
 
 def not_finite(weight: torch.Tensor, index: int, name: str) -> QrefitError:
     """The error for matrix `index` of a batch."""
-    what = "NaN" if _stack(weight)[index].isnan().any() else "infinity"
+    what = "NaN" if _stack(_plain(weight, name))[index].isnan().any() else "infinity"
     where = f" in matrix {index}" if weight.ndim > 2 else ""
     return QrefitError(f"{name} holds {what}{where}, which cannot be quantized. Check the last optimizer step.")
 
@@ -174,12 +181,9 @@ def _check_parts(quantized: QuantizedTensor, format: Format, shape: torch.Size) 
         )
 
 
-def _check_storage(tensor: torch.Tensor) -> None:
-    if type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__ or tensor.layout != torch.strided:
-        raise QrefitError(
-            f"A {type(tensor).__name__} with layout {tensor.layout} has no plain storage to read. "
-            "Pass a dense, local tensor, such as a DTensor's full_tensor()."
-        )
+def _plain(tensor: torch.Tensor, name: str) -> torch.Tensor:
+    """Shapes alone pass through on the meta device."""
+    return tensor if tensor.is_meta and type(tensor) in PLAIN else values_of(tensor, name)
 
 
 def _address(tensor: torch.Tensor | None) -> int:
@@ -187,8 +191,7 @@ def _address(tensor: torch.Tensor | None) -> int:
 
 
 def _stack(matrices: torch.Tensor) -> torch.Tensor:
-    """`[..., rows, cols]` as `[count, rows, cols]`, in memory that has an address."""
-    _check_storage(matrices)
+    """`[..., rows, cols]` as `[count, rows, cols]`. The tensor must have passed `_plain`."""
     matrices = matrices.detach()
     if matrices.ndim == 2:
         return matrices.unsqueeze(0)
@@ -196,12 +199,13 @@ def _stack(matrices: torch.Tensor) -> torch.Tensor:
 
 
 def _stacked(quantized: QuantizedTensor) -> QuantizedTensor:
-    data, outer = quantized.data, quantized.global_scale
+    data, scale, outer = _plain(quantized.data, "data"), _plain(quantized.scale, "scale"), quantized.global_scale
     outer = None if outer is None else _per_matrix(outer, data)
-    return QuantizedTensor(quantized.format, _stack(data).contiguous(), _stack(quantized.scale).contiguous(), outer)
+    return QuantizedTensor(quantized.format, _stack(data).contiguous(), _stack(scale).contiguous(), outer)
 
 
 def _per_matrix(values: torch.Tensor, matrices: torch.Tensor) -> torch.Tensor:
+    values = _plain(values, "global_scale")
     if (values.shape, values.dtype, values.device) == (matrices.shape[:-2], torch.float32, matrices.device):
         return values.detach().reshape(-1).contiguous()
     return values.detach().to(matrices.device, torch.float32).expand(matrices.shape[:-2]).reshape(-1).contiguous()

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import torch
 
 from qrefit._errors import QrefitError
+from qrefit._kernels.storage import PLAIN, all_ordinary, values_of
 from qrefit._manifest import Manifest
 from qrefit._manifest.entry import Entry
 from qrefit._weights import NamedTensors, unwrap_name
@@ -20,7 +21,7 @@ _LARGE = 16 << 20
 _OPEN_LAYERS = 4
 _FLOATS = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
 _SENT: Any = object()
-_kind, _dtype = attrgetter("dtype", "device"), attrgetter("dtype")
+_dtype, _device = attrgetter("dtype"), attrgetter("device")
 
 
 class Run(NamedTuple):
@@ -59,11 +60,19 @@ class Index:
 
 
 def _check_kind(entry: Entry, first: int, tensor: torch.Tensor) -> None:
-    name = entry.member_name(first)
-    if tensor.is_meta or tensor.layout != torch.strided:
-        raise QrefitError(f"{name} is a meta or sparse tensor. Send its values, as a dense tensor.")
     if tensor.dtype not in (_FLOATS if entry.dtype.is_floating_point else (entry.dtype,)):
+        name = entry.member_name(first)
         raise QrefitError(f"{name} is {tensor.dtype}, but the model computes in {entry.dtype}. Send it unquantized.")
+
+
+def _checked(entry: Entry, member: int, tensor: torch.Tensor) -> torch.Tensor:
+    _check_kind(entry, member, tensor)
+    return values_of(tensor, entry.member_name(member))
+
+
+def _is_one_run(tensors: list[torch.Tensor]) -> bool:
+    """Whether one launch can read these plain tensors of one shape where they lie."""
+    return len(set(map(_dtype, tensors))) == 1 and len(set(map(_device, tensors))) == 1 and all_ordinary(tensors)
 
 
 def _misshapen(name: str, tensor: torch.Tensor, shape: torch.Size) -> QrefitError:
@@ -92,8 +101,9 @@ class Collector:
         if at_once:
             self._take(named.items)
             self._require_all()
-            self._check_dtypes()
-            yield from map(self._ready, self._index.groups)
+            whole = self._check_all()
+            for groups in self._index.groups.values():
+                yield [run for group in groups for index in group for run in self._all_of(index, index in whole)]
         else:
             yield from self._stream(named, budget)
             self._require_all()
@@ -102,16 +112,14 @@ class Collector:
         missing, held, warned = dict(self._index.members), 0, False
         open_layers: dict[str, None] = {}
         for name, tensor in named.items:
-            large = isinstance(tensor, torch.Tensor) and tensor.nbytes >= _LARGE
-            if named.borrowed and not large and isinstance(tensor, torch.Tensor):
-                tensor = tensor.detach().clone()
-            taken = self._take_any(name, tensor)
+            taken = self._take_any(name, tensor, copy_below=_LARGE if named.borrowed else 0)
             for index, members in taken:
                 missing[self._entries[index].layer] -= len(members)
                 open_layers[self._entries[index].layer] = None
             if not taken:
                 continue
-            held += tensor.nbytes
+            size = tensor.numel() * tensor.itemsize
+            held, large = held + size, size >= _LARGE
             layer = self._entries[taken[0][0]].layer
             for due in list(open_layers) if held >= budget else [layer] if large or not missing[layer] else []:
                 yield self._ready(due)
@@ -137,17 +145,21 @@ class Collector:
 
     def _take(self, items: Iterable[tuple[str, torch.Tensor]]) -> None:
         """The hot loop: an MoE has tens of thousands of tensors."""
-        plain, slots, is_instance, tensor_type = self._index.plain.get, self._slots, isinstance, torch.Tensor
+        plain, slots = self._index.plain.get, self._slots
         for name, tensor in items:
             known = plain(name)
-            if known is not None and is_instance(tensor, tensor_type):
+            if known is not None and type(tensor) in PLAIN:
                 shape, index, member = known
-                if slots[index][member] is None and tensor.shape == shape:
-                    slots[index][member] = tensor
-                    continue
+                try:
+                    if slots[index][member] is None and tensor.shape == shape:
+                        slots[index][member] = tensor
+                        continue
+                except RuntimeError:  # A nested tensor has no shape.
+                    pass
             self._take_any(name, tensor)
 
-    def _take_any(self, name: str, tensor: torch.Tensor) -> list[tuple[int, range]]:
+    def _take_any(self, name: str, tensor: torch.Tensor, copy_below: int = 0) -> list[tuple[int, range]]:
+        """Puts a tensor in its slots, or a copy of it if it has fewer bytes than `copy_below`."""
         manifest = self._index.manifest
         if not isinstance(name, str) or not isinstance(tensor, torch.Tensor):
             raise QrefitError(f"{name!r} comes with a {type(tensor).__name__}. Send (name, tensor) pairs.")
@@ -158,12 +170,15 @@ class Collector:
             close = difflib.get_close_matches(name, [entry.member_name(0) for entry in self._entries], 1, 0.85)
             hint = f"Did you mean {close[0]}?" if close else "Check that both sides hold the same model."
             raise QrefitError(f"{name} is not a tensor of this model. {hint}")
+        pieces = [piece for piece in source.pieces if self._index.wanted[piece.entry]]
+        if pieces:
+            tensor = values_of(tensor, name)
+            if tensor.nbytes < copy_below:
+                tensor = tensor.detach().clone()
         if tensor.shape != source.shape:
             raise _misshapen(name, tensor, source.shape)
         taken = []
-        for piece in source.pieces:
-            if not self._index.wanted[piece.entry]:
-                continue
+        for piece in pieces:
             entry, slots, cut = self._entries[piece.entry], self._slots[piece.entry], piece.cut(tensor)
             members = range(piece.first, piece.first + piece.count)
             for member in members:
@@ -197,22 +212,29 @@ class Collector:
         tensors, slots[start:stop] = slots[start:stop], [_SENT] * (stop - start)
         if index in self._stacks:
             stack = self._stacks[index] if True in slots else self._stacks.pop(index)
-            _check_kind(entry, start, stack)
-            return [Run(index, start, stack.detach()[start:stop])]
-        _check_kind(entry, start, tensors[0])
-        if len(set(map(_kind, tensors))) == 1 and all(map(torch.Tensor.is_contiguous, tensors)):
+            return [Run(index, start, _checked(entry, start, stack).detach()[start:stop])]
+        if _is_one_run(tensors):
+            _check_kind(entry, start, tensors[0])
             return [Run(index, start, tensors)]
-        for member, tensor in enumerate(tensors, start):
-            _check_kind(entry, member, tensor)
-        return [Run(index, member, [tensor.detach().contiguous()]) for member, tensor in enumerate(tensors, start)]
+        members = enumerate(tensors, start)
+        return [Run(index, at, [_checked(entry, at, tensor).detach().contiguous()]) for at, tensor in members]
 
-    def _check_dtypes(self) -> None:
-        """Before the first bucket pauses the engine."""
-        for index, entry in enumerate(self._entries):
-            tensors = [self._stacks[index]] if index in self._stacks else self._slots[index]
-            if self._index.wanted[index]:
-                for member, tensor in enumerate(tensors if len(set(map(_dtype, tensors))) > 1 else tensors[:1]):
-                    _check_kind(entry, member, tensor)
+    def _check_all(self) -> set[int]:
+        """Before the first bucket pauses the engine. Returns the entries whose members make one run."""
+        whole = set()
+        for index in itertools.compress(range(len(self._entries)), self._index.wanted):
+            entry, tensors = self._entries[index], self._slots[index]
+            if index in self._stacks:
+                _check_kind(entry, 0, self._stacks[index])
+            elif _is_one_run(tensors):
+                _check_kind(entry, 0, tensors[0])
+                whole.add(index)
+            else:
+                tensors[:] = [_checked(entry, member, tensor) for member, tensor in enumerate(tensors)]
+        return whole
+
+    def _all_of(self, index: int, one_run: bool) -> list[Run]:
+        return [Run(index, 0, self._slots[index])] if one_run else self._release(index, 0, self._entries[index].count)
 
     def _require_all(self) -> None:
         missing = [

@@ -11,6 +11,7 @@ from qrefit import _kernels
 from qrefit._errors import QrefitError
 from qrefit._formats import FORMATS
 from qrefit._kernels.jobs import NO_FAULT, Job, new_fault_flag
+from qrefit._kernels.storage import all_ordinary, check_memory
 from qrefit._manifest.entry import ALIGNMENT, Entry
 from qrefit._sender.collector import Index, Run
 from qrefit._weights.scales import scale_for
@@ -30,14 +31,22 @@ def _device(run: Run) -> torch.device:
 
 
 class Packer:
-    """Fills one buffer after another. A bucket is complete, and free of NaN, when it is yielded."""
+    """Fills one buffer after another. A bucket is complete, and free of NaN, when it is yielded.
+
+    With `recheck`, the owner of the weights runs between two buckets, and may have freed them.
+    """
 
     def __init__(
-        self, index: Index, buffers: Iterator[torch.Tensor], input_scales: Mapping[str, torch.Tensor], unmeasured: float
+        self,
+        index: Index,
+        buffers: Iterator[torch.Tensor],
+        input_scales: Mapping[str, torch.Tensor],
+        unmeasured: float,
+        recheck: bool,
     ) -> None:
         self._entries = entries = index.manifest.entries
         self._index, self._buffers, self._input_scales = index, buffers, input_scales
-        self._unmeasured_scale = unmeasured
+        self._unmeasured_scale, self._rechecks = unmeasured, recheck
         self._tags = [0, *itertools.accumulate(entry.count for entry in entries)]
         self._slots = {i: self._tags[group[0]] for groups in index.groups.values() for group in groups for i in group}
         self._bucket: Bucket | None = None
@@ -65,6 +74,7 @@ class Packer:
             while len(sources):
                 bucket = self._bucket = self._bucket or Bucket(next(self._buffers))
                 count = _fitting(entry, len(sources), len(bucket.buffer) - bucket.nbytes)
+                self._recheck(Run(index, first, sources))
                 if count:
                     self._placed.append((Run(index, first, sources[:count]), bucket.nbytes))
                     bucket.runs.append((index, first, count, bucket.nbytes))
@@ -72,6 +82,13 @@ class Packer:
                     first, sources = first + count, sources[count:]
                 if len(sources):
                     yield from self.finish()
+
+    def _recheck(self, run: Run) -> None:
+        index, first, sources = run
+        if not self._rechecks or (isinstance(sources, list) and all_ordinary(sources)):
+            return
+        for member, tensor in enumerate(sources if isinstance(sources, list) else [sources], first):
+            check_memory(tensor, self._entries[index].member_name(member))
 
     def _job(self, run: Run, start: int = 0) -> Job:
         offsets = list(self._entries[run.entry].offsets(start, len(run.sources)).values())[:3]
@@ -82,6 +99,7 @@ class Packer:
         """Before any matrix of a group is quantized, since the others may go into the next bucket."""
         jobs: dict[tuple[torch.device, torch.dtype], list[Job]] = {}
         for run in self._unmeasured:
+            self._recheck(run)
             jobs.setdefault((_device(run), self._entries[run.entry].dtype), []).append(self._job(run))
         self._unmeasured = []
         for (device, dtype), alike in jobs.items():

@@ -15,9 +15,10 @@ from qrefit._weights.handover import Handover
 
 
 class Sender:
-    """Frozen entries are passed over, unless `with_frozen` asks for a whole checkpoint."""
+    """Frozen entries are passed over, unless `with_frozen` asks for a whole checkpoint. `recheck` is `Packer`'s."""
 
-    def __init__(self, manifest: Manifest, *, with_frozen: bool = False) -> None:
+    def __init__(self, manifest: Manifest, *, with_frozen: bool = False, recheck: bool = False) -> None:
+        self._recheck = recheck
         self._index = Index(manifest, with_frozen)
         self._entries = list(itertools.compress(manifest.entries, self._index.wanted))
 
@@ -35,7 +36,7 @@ class Sender:
         """Takes the next of `buffers` only after the last bucket was yielded. `budget` bounds a stream's backlog."""
         handover = weights if isinstance(weights, Handover) else Handover(weights)
         named = named_tensors(handover)
-        packer = Packer(self._index, buffers, named.input_scales, handover.unmeasured)
+        packer = Packer(self._index, buffers, named.input_scales, handover.unmeasured, self._recheck)
         resident = isinstance(named.items, Sized) and not named.borrowed
         for runs in Collector(self._index).batches(named, budget):
             yield from packer.add(runs)
@@ -48,7 +49,7 @@ def quantized_runs(
     manifest: Manifest, weights: Any, *, bucket_bytes: int = 256 << 20, with_frozen: bool = True
 ) -> Iterator[tuple[Entry, int, dict[str, torch.Tensor]]]:
     """Each run's entry, first member and parts, on the CPU. The parts are valid until the next run is asked for."""
-    sender = Sender(manifest, with_frozen=with_frozen)
+    sender = Sender(manifest, with_frozen=with_frozen, recheck=True)
     buffer = torch.empty(sender.buffer_size(bucket_bytes), dtype=torch.uint8, device="cpu")
     for bucket in sender.buckets(weights, itertools.repeat(buffer), bucket_bytes):
         for index, first, count, offset in bucket.runs:

@@ -13,6 +13,7 @@ from torch.nn.utils.spectral_norm import SpectralNorm
 from torch.nn.utils.weight_norm import WeightNorm
 
 from qrefit._errors import QrefitError
+from qrefit._kernels import values_of
 
 WEIGHT_HOOKS = (WeightNorm, SpectralNorm, prune.BasePruningMethod)
 
@@ -23,13 +24,17 @@ def is_sharded(tensor: torch.Tensor) -> bool:
     return dtensor is not None and isinstance(tensor, dtensor)
 
 
-def whole(tensor: Any) -> torch.Tensor:
+def whole(tensor: Any, name: str) -> torch.Tensor:
     """All of a tensor. For a DTensor that is a collective call, which every rank must make in the same order."""
-    return tensor.detach().full_tensor() if is_sharded(tensor) else tensor
+    if not is_sharded(tensor):
+        return tensor
+    tensor = tensor.detach()
+    values_of(tensor.to_local(), name)  # The collective would read a freed shard as blindly as a kernel.
+    return tensor.full_tensor()
 
 
 @torch.no_grad()
-def stand_in(module: nn.Module, *, writable: bool = False) -> Any:
+def stand_in(module: nn.Module, prefix: str, *, writable: bool = False) -> Any:
     """A copy of a module's tree whose weights are whole, ordinary parameters. It shares storage unless `writable`.
 
     `copy.deepcopy` will not do: FSDP refuses it, and through a hook it can copy the entire model.
@@ -38,12 +43,16 @@ def stand_in(module: nn.Module, *, writable: bool = False) -> Any:
     vars(copy).update({k: v.copy() if isinstance(v, dict | list | set) else v for k, v in vars(module).items()})
     # In training mode, reading a spectrally normalized weight advances its power iteration.
     copy.training = False
-    copy._modules = {k: None if m is None else stand_in(m, writable=writable) for k, m in module._modules.items()}
+    copy._modules = {
+        name: None if child is None else stand_in(child, f"{prefix}{name}.", writable=writable)
+        for name, child in module._modules.items()
+    }
     for tensors in (copy._parameters, copy._buffers):
         for name, tensor in tensors.items():
             if tensor is not None:
+                value = values_of(whole(tensor, prefix + name), prefix + name).detach()
                 # Gathering makes no copy of a DTensor that is replicated, or sharded over one rank.
-                value = whole(tensor).detach().clone() if writable else whole(tensor).detach()
+                value = value.clone() if writable else value
                 tensors[name] = nn.Parameter(value, requires_grad=False) if tensors is copy._parameters else value
 
     computed = {name: steps() for name, steps in copy._modules.pop("parametrizations", {}).items()}
@@ -82,7 +91,7 @@ def merged(layer: nn.Module, name: str) -> nn.Module:
             module.merge()
         return module.base_layer
 
-    copy = stand_in(layer, writable=True)
+    copy = stand_in(layer, f"{name}.", writable=True)
     try:
         with torch.no_grad(), torch.autocast(next(copy.parameters()).device.type, enabled=False):
             return merge(copy)

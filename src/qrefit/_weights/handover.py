@@ -75,7 +75,7 @@ class Handover:
                 )
 
     def commit(self) -> None:
-        """Call when every engine serves what was sent."""
+        """Call once an engine serves what was sent."""
         if self.renew and self.owner is not None:
             self.owner.adopt(self.exponents)
 

@@ -35,7 +35,7 @@ def walk(module: Any, prefix: str, found: list[Found]) -> list[Found]:
     elif "parametrizations" in children or (
         module._forward_pre_hooks and any(isinstance(hook, WEIGHT_HOOKS) for hook in module._forward_pre_hooks.values())
     ):
-        found.append((prefix, partial(stand_in, module)))
+        found.append((prefix, partial(stand_in, module, prefix)))
     else:
         for name, tensor in module._parameters.items():
             if tensor is not None:

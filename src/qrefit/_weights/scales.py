@@ -20,6 +20,7 @@ from typing import Any, Protocol, TypeVar
 import torch
 
 from qrefit._errors import QrefitError
+from qrefit._kernels import values_of
 from qrefit._manifest.entry import DEFAULT_INPUT_SCALE
 
 # With the underscore it sorts before the weights, and a stream needs it first.
@@ -122,7 +123,7 @@ def scale_for(scales: Mapping[str, T], name: str) -> T | None:
 
 
 def _content(tensor: torch.Tensor) -> bytes:
-    return tensor.detach().to("cpu", torch.uint8).numpy().tobytes()
+    return values_of(tensor, STATE_KEY).detach().to("cpu", torch.uint8).numpy().tobytes()
 
 
 def _exponent(value: object) -> int | None:

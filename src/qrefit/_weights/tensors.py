@@ -1,7 +1,6 @@
 """One stream of named tensors from a module, a mapping or an iterable."""
 
 from collections.abc import Iterable, Iterator, Mapping
-from operator import attrgetter
 from os import PathLike
 from typing import Any, NamedTuple
 
@@ -24,7 +23,10 @@ _EXPECTED = "weights must be a module, a mapping of names to tensors, or an iter
 
 
 class NamedTensors(NamedTuple):
-    """The user's weights. `items` can be read once, and its tensors may require gradients."""
+    """The user's weights. `items` can be read once, and its tensors may require gradients.
+
+    Their memory is not checked: nothing may read one before `values_of` or `all_ordinary` has.
+    """
 
     items: Iterable[Pair]
     borrowed: bool  # A tensor may change, or should be let go, once the next is asked for.
@@ -60,7 +62,7 @@ def named_tensors(weights: Any) -> NamedTensors:
             handover.take_tensor(checked.pop(place)[1], (tensor for _, tensor in checked))
         if not any(type(tensor) not in _PLAIN and is_sharded(tensor) for _, tensor in checked):
             return NamedTensors(checked, False, handover.scales)
-    items = ((name, whole(tensor)) for name, tensor in handover.sift(map(_checked, pairs)))
+    items = ((name, whole(tensor, name)) for name, tensor in handover.sift(map(_checked, pairs)))
     return NamedTensors(items, True, handover.scales)
 
 
@@ -69,7 +71,7 @@ def _is_plain(weights: dict[Any, Any]) -> bool:
     if not (set(map(type, weights)) <= {str} and set(map(type, weights.values())) <= set(_PLAIN)):
         return False
     names = "\n".join(weights)
-    return STATE_KEY not in names and "lora_" not in names and not any(map(attrgetter("is_meta"), weights.values()))
+    return STATE_KEY not in names and "lora_" not in names
 
 
 def _checked(pair: Any) -> Pair:
@@ -102,6 +104,6 @@ def _of_module(module: nn.Module, handover: Handover) -> NamedTensors:
 def _computed(found: list[Found]) -> Iterator[Pair]:
     for name, value in found:
         if isinstance(value, torch.Tensor):
-            yield _checked((name, whole(value)))
+            yield _checked((name, whole(value, name)))
         else:
             yield from _computed(walk(value(), name, []))

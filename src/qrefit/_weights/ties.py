@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator, Mapping
 import torch
 
 from qrefit._errors import QrefitError
+from qrefit._kernels import values_of
 from qrefit._weights.names import unwrap_name
 
 _SAMPLED_ROWS = 1024
@@ -27,7 +28,7 @@ def still_tied(
     origins = {**{origin: origin for origin in ties.values()}, **ties}
     for name, tensor in items:
         if origin := origins.get(unwrap_name(name)):
-            kept = tensor
+            kept = tensor = values_of(tensor, name)
             if sampled and tensor.ndim:
                 kept = tensor.detach()[:: max(len(tensor) // _SAMPLED_ROWS, 1)].clone()
             other_name, other = first.setdefault(origin, (name, kept))
