@@ -35,6 +35,10 @@ def train(name, device, steps=3):
             report = link.sync(model)
             if dist.get_rank() == 0:
                 print(f"version {report.version}: {report.bytes_sent / 1e6:.0f} MB in {report.seconds:.2f} s")
+        # This raises, on every rank, unless the engine computes what the model does.
+        k3 = link.check(model).k3
+        if dist.get_rank() == 0:
+            print(f"the engine computes this model, with k3 {k3:.2g}")
         return link.verify(model)
 
 

@@ -42,6 +42,7 @@ def train(recipe: qrefit.Recipe, qat: bool, steps: int, seed: int) -> Iterator[t
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-5, weight_decay=0, fused=True)
 
     with qrefit.connect(engine, recipe) as link:
+        link.check(model)  # Raises unless the engine computes this model, before any step is spent on its rollouts.
         for _ in range(steps):
             pairs = [(questions.randint(10, 49), questions.randint(2, 9)) for _ in range(QUESTIONS)]
             pairs = [pair for pair in pairs for _ in range(GROUP)]

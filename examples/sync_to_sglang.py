@@ -30,6 +30,8 @@ optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4)
 
 print(f"before: {answer()!r}")
 with qrefit.connect(url) as link:
+    # This raises unless the server computes this model, before any step is spent on its rollouts.
+    print(f"k3 against the server: {link.check(model).k3:.2g}")
     for _ in range(3):
         model(**batch, labels=batch.input_ids).loss.backward()
         optimizer.step()

@@ -19,5 +19,6 @@ def test_the_answer_changes_after_training_and_a_sync(tmp_path):
     with servers.running(command, tmp_path, skip_tokenizer_init=False, admin_api_key=False) as server:
         result = subprocess.run([sys.executable, EXAMPLE, server.wait().url], capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
-    before, *_, after = result.stdout.strip().splitlines()
+    before, k3, *_, after = result.stdout.strip().splitlines()
+    assert float(k3.removeprefix("k3 against the server: ")) < 0.01
     assert "Paris" in before and "Lyon" in after and "Paris" not in after

@@ -33,7 +33,7 @@ class Table:
 def tabulate(subject: Subject, reference: Reference, rollouts: Sequence[Rollout]) -> list[Table]:
     """Each pass takes the sequences of all engines, since a sharded model gathers its weights for every batch."""
     sequences = [sequence for rollout in rollouts for sequence in rollout.sequences]
-    with reference.rounding({format for rollout in rollouts for format in rollout.rounds}):
+    with reference.rounding():
         stand_in = [_likeliest(logprobs) for logprobs in _logprobs(subject, sequences)]
     engines = [pair for rollout in rollouts for pair in zip(rollout.prefill, rollout.decoding, strict=True)]
     sides = [_side_by_side(*pair, own) for pair, own in zip(engines, stand_in, strict=True)]

@@ -30,8 +30,8 @@ class Reference:
     the size of its format's error, which makes the check less sharp, and `warn` says so.
     """
 
-    def __init__(self, model: nn.Module, manifest: Manifest) -> None:
-        self._model, self._manifest = model, manifest
+    def __init__(self, model: nn.Module, manifest: Manifest, weight_only: Collection[str]) -> None:
+        self._model, self._manifest, self._weight_only = model, manifest, weight_only
         self._generators: dict[torch.device, torch.Generator] = {}
         self._noisy = False
         self._estimated: dict[str, str] = {}  # Why, for each such layer.
@@ -40,15 +40,15 @@ class Reference:
     @contextmanager
     def plain(self) -> Iterator[None]:
         """Quantized weights, and nothing else: what the engine would compute if it never rounded an activation."""
-        with self._layers(rounds=()):
+        with self._layers(weight_only=FORMATS):
             yield
 
     @contextmanager
-    def rounding(self, formats: Collection[str]) -> Iterator[None]:
-        """A stand-in for an engine. It rounds the inputs of these formats, and every result's last bit may differ."""
+    def rounding(self) -> Iterator[None]:
+        """A stand-in for an engine. It rounds what its kernels do, and every result's last bit may differ."""
         self._noisy, self._generators = True, {}
         try:
-            with self._layers(formats), ExitStack() as hooks:
+            with self._layers(self._weight_only), ExitStack() as hooks:
                 for module in self._model.modules():
                     if not module._modules.keys() - {"act_fn"}:
                         hooks.enter_context(module.register_forward_hook(self._jitter))
@@ -65,10 +65,10 @@ class Reference:
             )
 
     @contextmanager
-    def _layers(self, rounds: Collection[str]) -> Iterator[None]:
+    def _layers(self, weight_only: Collection[str]) -> Iterator[None]:
         with ExitStack() as undo:
             try:
-                forwards, sites = cover(self._model, self._manifest, FORMATS.keys() - set(rounds))
+                forwards, sites = cover(self._model, self._manifest, weight_only)
                 for module, _ in forwards:
                     _check_unpatched(module)
             except QrefitError as error:

@@ -8,6 +8,7 @@ import torch
 
 from qrefit._errors import QrefitError
 from qrefit._manifest import Manifest
+from qrefit._recipe import Recipe
 from qrefit._transaction.scores import TOP, Position
 from qrefit._transport.wire import Message
 
@@ -28,7 +29,8 @@ class Rollout:
 
     engine: str
     version: int
-    rounds: frozenset[str]  # The formats whose kernels round activations.
+    recipe: Recipe  # With what its kernels do to activations.
+    weight_only: frozenset[str]  # An engine that names no kernels in its manifest names these formats instead.
     sequences: list[list[int]]  # The prompt, and the `STEPS` tokens that followed.
     decoding: list[Scored]  # Those last tokens.
     prefill: list[Scored]  # Every token but the first.
@@ -45,9 +47,8 @@ def roll_out(
     if filled["version"] != decoded["version"]:
         raise QrefitError(f"{name} was refitted during the check. Check again once no other link syncs it.")
     prefill = [_scored(name, each, len(tokens) - 1) for each, tokens in zip(filled["scores"], sequences, strict=True)]
-    rounding = {entry.format for entry in manifest.entries if entry.format and entry.activations}
-    rounds = frozenset(rounding - set(hello.get("weight_only", ())))
-    return Rollout(name, decoded["version"], rounds, sequences, decoding, prefill)
+    weight_only = frozenset(hello.get("weight_only", ()) if manifest.kernels is None else ())
+    return Rollout(name, decoded["version"], manifest.served_recipe, weight_only, sequences, decoding, prefill)
 
 
 def _scored(name: str, positions: list[Position], expected: int) -> Scored:

@@ -1,5 +1,6 @@
 """Decides whether each engine computes the trainer's model, and says why not."""
 
+import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -32,9 +33,10 @@ class CheckReport:
 
 
 class CheckFailed(QrefitError):
-    """An engine does not compute the trainer's model. `report` has the figures."""
+    """An engine does not compute the trainer's model. `report` has the figures, and `faults` says how."""
 
     report: CheckReport
+    faults: str
 
 
 @dataclass(frozen=True)
@@ -51,10 +53,12 @@ def judge(subject: Subject, manifest: Manifest, rollouts: Sequence[Rollout]) -> 
     """Raises `CheckFailed` unless every engine passes, in prefill and in decoding."""
     for rollout in rollouts:
         _require_known_tokens(rollout, subject.vocabulary)
-    reference = Reference(subject.inner, manifest)
-    with subject.borrowed():
-        tables = tabulate(subject, reference, rollouts)
-    reference.warn()
+    tables: list[Table] = []
+    for (recipe, weight_only), alike in itertools.groupby(rollouts, lambda each: (each.recipe, each.weight_only)):
+        reference = Reference(subject.inner, manifest.with_recipe(recipe), weight_only)
+        with subject.borrowed():
+            tables += tabulate(subject, reference, list(alike))
+        reference.warn()
     if not all(table.plain[:, STAND_IN].isfinite().all() for table in tables):
         raise QrefitError("The trainer's own logits hold NaN or infinity, so there is nothing to check against.")
     findings = [[_finding(table, side) for side in _PHASES] for table in tables]
@@ -74,7 +78,7 @@ def judge(subject: Subject, manifest: Manifest, rollouts: Sequence[Rollout]) -> 
         "finds nothing, the engine loads or runs this model wrongly, or rounds what the recipe does not, such as its "
         "KV cache: do not train on its rollouts before you know which."
     )
-    error.report = report
+    error.report, error.faults = report, " ".join(lines)
     raise error
 
 

@@ -2,7 +2,7 @@
 
 import typer
 
-from qrefit._cli import bench, demo, export, mismatch, plan, push, selftest, serve, verify
+from qrefit._cli import bench, check, demo, export, mismatch, plan, push, selftest, serve, verify
 from qrefit._cli.reporting import reported
 
 app = typer.Typer(
@@ -25,6 +25,7 @@ app.command()(reported(export.export))
 app.command(context_settings=serve.PASS_ON)(reported(serve.serve))
 app.command()(reported(push.push))
 app.command()(reported(verify.verify))
+app.command()(reported(check.check))
 app.command()(reported(mismatch.mismatch))
 app.command(context_settings=serve.PASS_ON)(reported(selftest.selftest))
 app.command()(reported(bench.bench))
