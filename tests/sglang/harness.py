@@ -12,6 +12,8 @@ SMALL = {
     "max_total_tokens": 2048,
     "context_length": 512,
 }
+# The tiny multimodal models have no image processor.
+TEXT_ONLY = {"enable_multimodal": False} if OLD else {"disable_multimodal": True}
 
 
 def cpu_flags(**overrides):

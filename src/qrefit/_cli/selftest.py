@@ -9,6 +9,12 @@ import typer
 from qrefit._cli.options import Ignore, Json, Linear, Moe, RecipeFile, ScaleRule, build_recipe
 from qrefit._cli.reporting import err, out, print_json, printable
 
+Model = Annotated[
+    str | None,
+    typer.Option(
+        "--model", metavar="MODEL", help="Test a shrunken random copy of this folder's or hub id's architecture."
+    ),
+]
 Syncs = Annotated[int, typer.Option(min=0, metavar="N", help="Then sync N more times, and compare memory and handles.")]
 Timeout = Annotated[float, typer.Option(min=0, metavar="SECONDS", help="A first start compiles kernels for minutes.")]
 Logs = Annotated[Path | None, typer.Option(metavar="FOLDER", help="Keep the engines' output here.")]
@@ -16,6 +22,7 @@ Logs = Annotated[Path | None, typer.Option(metavar="FOLDER", help="Keep the engi
 
 def selftest(
     context: typer.Context,
+    model: Model = None,
     recipe: RecipeFile = None,
     linear: Linear = None,
     moe: Moe = None,
@@ -26,14 +33,18 @@ def selftest(
     logs: Logs = None,
     json: Json = False,
 ) -> None:
-    """Refit a tiny model A, B, A in SGLang on this GPU, and compare with cold loads. Other flags go to SGLang."""
+    """Refit a tiny model A, B, A in SGLang on this GPU, against cold loads and transformers.
+
+    Other flags go to SGLang.
+    """
     from qrefit.engines.sglang._flags import parse_flags
     from qrefit.engines.sglang._selftest import EngineFailed, run_selftest
 
     chosen = build_recipe(recipe, linear, moe, ignore, None, scale_rule)
     try:
         with err.status("Starting three engines"):
-            outcome = run_selftest(chosen, parse_flags(context.args), syncs=syncs, timeout=timeout, logs=logs)
+            flags = parse_flags(context.args)
+            outcome = run_selftest(chosen, flags, model=model, syncs=syncs, timeout=timeout, logs=logs)
     except EngineFailed as failure:
         for line in failure.log:
             err.print(printable(line), style="dim", soft_wrap=True)
@@ -43,7 +54,10 @@ def selftest(
     else:
         backends = [f"{name}={value}" for name, value in outcome.backends.items() if value != "auto"]
         formats = [f"{setting}={outcome.recipe[setting] or 'bf16'}" for setting in ("linear", "moe")]
-        out.print(f"SGLang {outcome.sglang} on {outcome.device}: {', '.join(formats + backends)}", soft_wrap=True)
+        out.print(
+            f"SGLang {outcome.sglang} on {outcome.device}: {', '.join([outcome.model, *formats, *backends])}",
+            soft_wrap=True,
+        )
         width = max(len(check.name) for check in outcome.checks)
         for check in outcome.checks:
             line = f"{'ok  ' if check.passed else 'FAIL'}  {check.name:{width}}  {printable(check.detail)}"

@@ -1,4 +1,4 @@
-"""Compares what a refitted engine showed with what cold loads showed."""
+"""Compares what a refitted engine showed with what cold loads showed, and with transformers."""
 
 import math
 import re
@@ -28,15 +28,19 @@ class Check:
     detail: str
 
 
-def judge(live: Mapping[str, Any], cold_a: State, cold_b: State, syncs: int) -> list[Check]:
+def judge(live: Mapping[str, Any], cold_a: State, cold_b: State, syncs: int, *, routed: bool = False) -> list[Check]:
+    """In a `routed` model a token may go to other experts at a near tie, so a tenth of the logprobs may differ."""
     apart = not same_bytes("", cold_a, cold_b).passed and not same_logprobs("", cold_a, cold_b).passed
     checks = [Check("A and B differ", apart, "in live bytes and in logprobs, when loaded cold")]
     stages = [("start on A", cold_a), ("refit to B", cold_b), ("refit to A", cold_a)]
     stages += [(f"{syncs} more syncs", cold_a)] if syncs else []
     first = live["states"][0]
-    for (stage, cold), state in zip(stages, live["states"], strict=True):
-        checks += [same_bytes(stage, state, cold), same_logprobs(stage, state, cold)]
-        checks += [] if state is first else [same_addresses(stage, state, first)]
+    for index, ((stage, cold), state) in enumerate(zip(stages, live["states"], strict=True)):
+        checks += [same_bytes(stage, state, cold), same_logprobs(stage, state, cold, routed)]
+        if state is not first:
+            checks.append(same_addresses(stage, state, first))
+        if index < len(live["checks"]):
+            checks.append(same_model(stage, live["checks"][index]))
     return checks + (list(flat_usage(stages[-1][0], *live["usage"])) if syncs else [])
 
 
@@ -66,7 +70,12 @@ def same_addresses(stage: str, state: State, first: State) -> Check:
     return _compare(f"{stage}: addresses", state, first, 0, "are where they were", "moved")
 
 
-def same_logprobs(stage: str, state: State, cold: State) -> Check:
+def same_model(stage: str, check: Mapping[str, Any]) -> Check:
+    detail = f"k3 {check['k3']:.2g}, {check['distance']:.2g} away where rounding explains {check['bound']:.2g}"
+    return Check(f"{stage}: transformers", check["fault"] is None, check["fault"] or detail)
+
+
+def same_logprobs(stage: str, state: State, cold: State, routed: bool = False) -> Check:
     """Greedy decodes may part at a near tie. They are compared up to there, and at least a quarter must agree."""
     errors, agreed, total = [], 0, 0
     for ours, theirs in zip(state["decoded"], cold["decoded"], strict=True):
@@ -78,6 +87,8 @@ def same_logprobs(stage: str, state: State, cold: State) -> Check:
                 break
             agreed += 1
     largest = max(errors, default=math.inf)
+    if routed and math.isfinite(largest):
+        largest = sorted(errors)[len(errors) * 9 // 10]
     detail = f"{agreed} of {total} tokens agree, logprobs within {largest:.4f}"
     return Check(f"{stage}: decoding", largest <= TOLERANCE and 4 * agreed >= total, detail)
 

@@ -1,14 +1,14 @@
-"""A tiny random Qwen3-MoE, and the arguments that keep its engine small."""
+"""A random model, by default a tiny Qwen3-MoE, and the arguments that keep its engine small."""
 
 import json
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors.torch import save_file
+from transformers.utils.logging import disable_progress_bar
 
-from qrefit._manifest import Manifest
-from qrefit._recipe import Recipe
+from qrefit._manifest.architecture import compute_dtype, meta_model
 
 CONFIG = {
     "architectures": ["Qwen3MoeForCausalLM"],
@@ -31,30 +31,39 @@ CONFIG = {
 }
 
 
-def write_model(folder: Path, seed: int) -> None:
+def random_model(config: Mapping[str, Any], seed: int) -> Any:
     """Another seed changes every tensor, and the experts' magnitude too, so that a stale scale shows in the output."""
-    generator = torch.Generator().manual_seed(seed)
-    tensors = {}
-    for entry in Manifest.resolve(CONFIG, Recipe()).entries:
-        for index in range(entry.count):
-            noise = torch.randn(entry.shape, generator=generator)
-            if noise.ndim == 1:
-                noise = 1 + noise / 10
-            elif "embed_tokens" in entry.name:
-                noise /= 4
+    template = meta_model(config)
+    with torch.random.fork_rng(devices=[]), torch.no_grad():
+        torch.manual_seed(seed)
+        model = type(template)._from_config(template.config, dtype=compute_dtype(config))
+        embedding = model.get_input_embeddings().weight
+        for name, tensor in model.state_dict(keep_vars=True).items():
+            if not tensor.is_floating_point():
+                continue
+            if tensor.ndim < 2:  # A norm starts at one or at zero, depending on how the family applies it.
+                tensor += torch.randn(tensor.shape) / 10
+            elif tensor is embedding and not model.config.get_text_config().tie_word_embeddings:
+                tensor.normal_(std=0.25)
             else:
-                noise *= (1 + seed / 2 if entry.role == "expert" else 1) / entry.shape[1] ** 0.5
-            tensors[entry.member_name(index)] = noise.bfloat16()
-    folder.mkdir()
-    save_file(tensors, folder / "model.safetensors")
-    (folder / "config.json").write_text(json.dumps(CONFIG))
+                tensor.normal_(std=(1 + seed / 2 if ".experts." in name else 1) / tensor.shape[-1] ** 0.5)
+    return model.eval()
+
+
+def write_model(config: Mapping[str, Any], folder: Path, seed: int) -> None:
+    """`config.json` stays as it is given: engines read fields that transformers does not write."""
+    disable_progress_bar()
+    random_model(config, seed).save_pretrained(folder)
+    (folder / "config.json").write_text(json.dumps(dict(config)))
 
 
 def small_engine(*, old: bool, cpu: bool) -> dict[str, Any]:
     """On a GPU, decoding replays a CUDA graph, and many such engines fit side by side."""
     flags: dict[str, Any] = {"skip_tokenizer_init": True, "sampling_backend": "pytorch", "grammar_backend": "none"}
     flags |= {"max_total_tokens": 2048, "max_running_requests": 4}
+    flags |= {"enable_multimodal": False} if old else {"disable_multimodal": True}  # There is no image processor.
     if cpu:
+        flags["disable_hybrid_swa_memory"] = True  # The CPU's attention reads past a sliding window's own pool.
         graphs = ["disable_cuda_graph"] if old else ["disable_decode_cuda_graph", "disable_prefill_cuda_graph"]
         flags |= {"device": "cpu", "attention_backend": "torch_native", "disable_overlap_schedule": True}
         return flags | dict.fromkeys(graphs, True)

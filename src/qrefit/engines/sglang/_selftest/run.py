@@ -22,12 +22,14 @@ import torch
 from qrefit._dialects import SGLangDialect
 from qrefit._errors import QrefitError, RecipeError
 from qrefit._export.checkpoint import write_checkpoint
+from qrefit._manifest.locate import model_config
 from qrefit._recipe import Recipe
 from qrefit.engines.sglang._backends import FP4_GEMM, FP8_GEMM, MOE
 from qrefit.engines.sglang._flags import require_sglang
 from qrefit.engines.sglang._launch import launch_args
 from qrefit.engines.sglang._selftest.judge import Check, judge
-from qrefit.engines.sglang._selftest.model import small_engine, write_model
+from qrefit.engines.sglang._selftest.model import CONFIG, small_engine, write_model
+from qrefit.engines.sglang._selftest.shrink import shrunken
 from qrefit.engines.sglang._settings import Settings
 
 LOG_LINES = 60
@@ -38,6 +40,7 @@ class Outcome:
     passed: bool
     sglang: str
     device: str
+    model: str  # The architecture.
     recipe: dict[str, Any]
     backends: dict[str, str]
     sync_seconds: float  # The median.
@@ -54,23 +57,35 @@ class EngineFailed(QrefitError):
 
 
 def run_selftest(
-    recipe: Recipe, server_args: Mapping[str, Any], *, syncs: int = 0, timeout: float = 1800, logs: Path | None = None
+    recipe: Recipe,
+    server_args: Mapping[str, Any],
+    *,
+    model: str | None = None,
+    syncs: int = 0,
+    timeout: float = 1800,
+    logs: Path | None = None,
 ) -> Outcome:
+    """`model` is a folder or hub id, of which only the configuration is read."""
     version = require_sglang()
     if recipe.frozen or server_args.keys() & {"model_path", "load_format"}:
         raise RecipeError(
-            "The self-test loads and sends a model of its own. Leave out frozen, the model and its format."
+            "The self-test loads and sends random weights. Leave out frozen and --load-format, and name a model with "
+            "--model."
         )
     cpu = server_args.get("device") == "cpu"
     if not cpu and not torch.cuda.is_available():
         raise QrefitError("No GPU is visible here. To test SGLang's CPU engine, pass --device cpu.")
     flags = small_engine(old=version.startswith("0."), cpu=cpu) | dict(server_args)
+    config = CONFIG
+    if model is not None:
+        config = shrunken(model_config(model), max(flags.get("tp_size") or 1, 1))
+    flags.pop("revision", None)  # The random copy has none.
 
     with tempfile.TemporaryDirectory(prefix="qrefit-selftest-") as scratch, contextlib.ExitStack() as engines:
         root, log_folder = Path(scratch), logs or Path(scratch)
         log_folder.mkdir(parents=True, exist_ok=True)
         for seed, name in enumerate("AB"):
-            write_model(root / name, seed)
+            write_model(config, root / name, seed)
         arguments = launch_args(root / "A", recipe, **flags)
         settings = Settings.from_server_args(SimpleNamespace(**{"custom_weight_loader": None} | arguments))
         if settings is None:
@@ -89,11 +104,12 @@ def run_selftest(
         _wait(workers, root, log_folder, timeout)
         live, cold_a, cold_b = (json.loads((root / f"{name}.json").read_text()) for name in workers)
 
-    checks = judge(live, cold_a["states"][0], cold_b["states"][0], syncs)
+    checks = judge(live, cold_a["states"][0], cold_b["states"][0], syncs, routed=model is not None)
     return Outcome(
         passed=all(check.passed for check in checks),
         sglang=version,
         device="CPU" if cpu else torch.cuda.get_device_name(),
+        model=str(config.get("model_type")),
         recipe=settings.recipe._to_dict(),
         backends={name: arguments.get(name, "auto") for name in (FP8_GEMM, FP4_GEMM, MOE)},
         sync_seconds=statistics.median(live["seconds"]),

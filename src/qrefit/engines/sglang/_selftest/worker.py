@@ -1,5 +1,6 @@
 """One engine of the self-test. It has a process to itself, because an engine that dies kills the one that made it."""
 
+import dataclasses
 import json
 import os
 import pickle
@@ -10,9 +11,11 @@ from typing import Any
 import torch
 
 import qrefit
+from qrefit._check import CheckFailed
+from qrefit._mismatch.trainer import load_trainer
 from qrefit._weights import Checkpoint
 
-PROMPTS = [list(range(start, start + 12)) for start in (5, 200, 400, 600)]
+PROMPTS = [list(range(start, start + 12)) for start in (5, 50, 100, 150)]
 STEPS = 8
 
 
@@ -22,6 +25,14 @@ def observe(engine: Any, link: Any) -> dict[str, Any]:
     replies = [engine.generate(input_ids=prompt, sampling_params=sampling, return_logprob=True) for prompt in PROMPTS]
     decoded = [[step[:2] for step in reply["meta_info"]["output_token_logprobs"]] for reply in replies]
     return {"decoded": decoded, "census": link._census()}
+
+
+def against_transformers(link: Any, model: Any) -> dict[str, Any]:
+    """The figures of `link.check`, and what it finds wrong, if anything."""
+    try:
+        return dataclasses.asdict(link.check(model)) | {"fault": None}
+    except CheckFailed as failure:
+        return dataclasses.asdict(failure.report) | {"fault": failure.faults}
 
 
 def usage(link: Any, device: str) -> list[dict[str, int]]:
@@ -35,12 +46,15 @@ def usage(link: Any, device: str) -> list[dict[str, int]]:
 
 
 def work(engine: Any, folders: list[str], syncs: int, device: str) -> dict[str, Any]:
-    versions = [{name: tensor.to(device) for name, tensor in Checkpoint(folder).items()} for folder in folders]
+    """The engine has started on the last of `folders`, if there are any."""
     with qrefit.connect(engine) as link:
+        versions = [load_trainer(Checkpoint(folder), link._manifest, torch.device(device)) for folder in folders]
         result: dict[str, Any] = {"states": [observe(engine, link)], "seconds": []}
-        for weights in versions:
-            result["seconds"].append(link.sync(weights).seconds)
+        result["checks"] = [against_transformers(link, model) for model in versions[-1:]]
+        for model in versions:
+            result["seconds"].append(link.sync(model).seconds)
             result["states"].append(observe(engine, link))
+            result["checks"].append(against_transformers(link, model))
         if syncs:
             link.sync(versions[-1])  # Decoding leaves the cache's bookkeeping at another size than a flush does.
             result["usage"] = [usage(link, device)]
