@@ -5,6 +5,7 @@ import contextlib
 import multiprocessing
 import os
 import tempfile
+from unittest import mock
 
 from qrefit._transaction import LocalEngine
 from tests.sglang import gpu_claims
@@ -39,7 +40,11 @@ def load_runner(arguments, capability=None):
 
     with tempfile.TemporaryDirectory() as folder:
         os.environ["SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE"] = f"file://{folder}/store"
-        server_args = ServerArgs(**cpu_flags(**arguments))
+        # For models with sparse attention, SGLang asks the GPU itself as it resolves its arguments.
+        with mock.patch("torch.cuda.get_device_capability", return_value=capability):
+            server_args = ServerArgs(**cpu_flags(**arguments))
+            if not OLD:
+                server_args.resolve_once()
         return (_load_old if OLD else _load)(server_args, capability)
 
 
@@ -47,7 +52,6 @@ def _load(server_args, capability):
     from sglang.benchmark import model_batch as bench
     from sglang.srt.server_args import PortArgs
 
-    server_args.resolve_once()
     bench.publish(server_args, role="scheduler", ranks=bench.SpawnRanks(world_rank=0, gpu_id=0))
     bench.initialize_bf16_gemm_config()  # On Blackwell this would import CUDA.
     if capability:

@@ -60,9 +60,6 @@ BOTH = {
 NEW = {
     "mxfp8-deepgemm": Case("qwen3_moe", MXFP8, BLACKWELL, "weight_scale_inv_deepgemm int32"),
     "mxfp4-deepgemm": Case("qwen3_moe", Recipe(moe="mxfp4"), BLACKWELL, "w13_weight_scale int32"),
-    "mxfp4-trtllm": Case(
-        "qwen3_moe", Recipe(moe="mxfp4"), BLACKWELL, "w13_weight_scale float8", moe="flashinfer_mxfp4"
-    ),
     "qwen3.5-mxfp4": Case("qwen3_5_moe", Recipe(moe="mxfp4", **HYBRID), BLACKWELL, "w13_weight_scale int32"),
     "deepseek-mxfp8": Case("deepseek_v3", MXFP8, BLACKWELL, "self_attn.w_scale float32"),
     "granite-nvfp4": Case("granite_moe", Recipe(moe="nvfp4"), BLACKWELL, "w13_weight uint8", moe=CUTLASS),

@@ -69,6 +69,11 @@ class Dialect:
         module = entry.name.removesuffix("weight")
         return {module + leaf: stack for leaf, stack in self.spelling(entry.format).tensors(entry, parts).items()}
 
+    def spell_part(self, entry: Entry, part: str, stack: torch.Tensor) -> Tensors:
+        """The same for one part. Empty if the dialect leaves that part out."""
+        parts = {each.name: stack.new_empty(0, dtype=each.dtype) for each in entry.parts} | {part: stack}
+        return {name: spelled for name, spelled in self.spell(entry, parts).items() if len(spelled)}
+
     def quantization_config(self, manifest: Manifest) -> dict[str, Any] | None:
         """None if nothing is quantized."""
         self.check(manifest)

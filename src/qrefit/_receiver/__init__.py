@@ -2,7 +2,8 @@
 
 from qrefit._receiver.adapter import Adapter
 from qrefit._receiver.blank import Blank
+from qrefit._receiver.guards import explain_failed_load
 from qrefit._receiver.probe import probe_parts
 from qrefit._receiver.receiver import Receiver
 
-__all__ = ["Adapter", "Blank", "Receiver", "probe_parts"]
+__all__ = ["Adapter", "Blank", "Receiver", "explain_failed_load", "probe_parts"]

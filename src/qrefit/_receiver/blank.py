@@ -103,6 +103,7 @@ class Blank:
         self._states: dict[int, dict[str, Any]] = {}
         self._holders: dict[str, list[object]] = {}
         self.seeds: dict[str, list[Seed]] = {}
+        self.dtypes = {name: {p.dtype for p in module.parameters(False)} for name, module in self.modules.items()}
         found = {name: [value for _, value in walk(name, module)] for name, module in self.modules.items()}
         # Parameters go first, so that a storage which also has a plain view is not taken for a table.
         for parameter in model.parameters():

@@ -2,7 +2,7 @@
 
 import functools
 import random
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 
 import torch
@@ -14,15 +14,17 @@ from qrefit._receiver.adapter import Adapter
 from qrefit._receiver.assembly import Assembly, Parts
 from qrefit._receiver.blank import Blank
 from qrefit._receiver.census import dotted, take_census
+from qrefit._receiver.guards import guard_layers, refuse_unplaced
 from qrefit._receiver.image import HeldImage
+from qrefit._receiver.kept_scales import KeptScales
 from qrefit._receiver.layer import Layer
 from qrefit._receiver.learn import Learner
 from qrefit._receiver.notices import Notices
 from qrefit._receiver.probe import probe_parts
 from qrefit._receiver.rollback import Rollback
-from qrefit._receiver.scope import find_scopes
-from qrefit._receiver.site import Image, Site
+from qrefit._receiver.site import Image, find_sites
 from qrefit._receiver.storage import address, whole
+from qrefit._weights.stored_scales import StoredScales
 
 
 @contextmanager
@@ -37,17 +39,34 @@ def _working_on(layer: str) -> Iterator[None]:
 
 
 class Receiver:
-    """Make it right after the cold load."""
+    """Rebuilds one rank's live weights from buckets. It is made right after the cold load, which it repeats.
 
-    def __init__(self, adapter: Adapter, blank: Blank, manifest: Manifest, dialect: Dialect) -> None:
+    It raises RecipeError if that load cannot have given the manifest's model. In an engine of several ranks, `gather`
+    takes a list from this rank and returns every rank's.
+    """
+
+    def __init__(
+        self,
+        adapter: Adapter,
+        blank: Blank,
+        manifest: Manifest,
+        dialect: Dialect,
+        scales: StoredScales | None = None,
+        *,
+        gather: Callable[[list[str]], list[list[str]]] = lambda names: [names],
+    ) -> None:
         blank.settle()
         self.manifest = manifest
         self.device = next(adapter.model.parameters()).device
-        self._adapter, self._blank, self._dialect = adapter, blank, dialect
-        self._learner = Learner(set(take_census(blank.modules).tensors))
-        self._scopes = find_scopes(manifest.layers, blank.modules)
-        self._layers: dict[str, Layer] = {}
+        self._blank, self._dialect = blank, dialect
         self.notices = Notices()
+        self._sites = find_sites(manifest.layers, adapter, blank, self.notices)
+        self._elsewhere = guard_layers(self._sites.values(), manifest, dialect)
+        refuse_unplaced(set.intersection(*map(set, gather(self._elsewhere))))
+        self._return_memory()
+        self._learner = Learner(set(take_census(blank.modules).tensors))
+        self._layers: dict[str, Layer] = {}
+        self._scales = KeptScales(manifest, scales)
         self._rollback = Rollback(self.device, self.notices)
         self._assembly: Assembly | None = None
         self._verifying = False
@@ -74,10 +93,9 @@ class Receiver:
         for name, indices in self.manifest.layers.items():
             if all(entries[i].frozen for i in indices) or (name in self._layers and self._layers[name].is_current()):
                 continue
-            scope = self._scopes[name]
-            seeds = list(dict.fromkeys(seed for module in scope for seed in self._blank.seeds[module]))
+            site = self._sites[name]
             with _working_on(name):
-                site = Site(name, self._adapter, self._blank, scope, seeds, self.notices)
+                refuse_unplaced(set(guard_layers([site], self.manifest, self._dialect)).difference(self._elsewhere))
                 probe = functools.partial(self._probe, name, frozen=False)
                 self._layers[name], learned = self._learner.learn(site, probe, self._probe(name, frozen=True)), True
         if learned:
@@ -94,6 +112,7 @@ class Receiver:
 
     def begin(self, *, rollback: str | None = None, verify: bool = False) -> str | None:
         """Opens an attempt, and says where its rollback copy is. Live storage is not written yet."""
+        self._scales.begin()
         self.learn()
         self._assembly, self._verifying, self._written, self._differing = Assembly(self.manifest), verify, [], []
         if rollback is not None:
@@ -118,6 +137,7 @@ class Receiver:
 
     def _take(self, name: str, parts: Mapping[int, Parts]) -> None:
         with _working_on(name):
+            parts = self._scales.filled(name, parts, adopt=not self._verifying)
             if self._verifying:
                 self._differing += self._layers[name].differences(self._image(parts))
             else:
@@ -143,6 +163,7 @@ class Receiver:
 
     def roll_back(self, image: HeldImage | None = None) -> bool:
         """Undoes the attempt, from `image` or from its copy. Returns whether live storage is as it was before."""
+        self._scales.roll_back()
         if self._written and image is not None:
             self.rebuild(image, set(self._written))
             self._written = []

@@ -1,6 +1,6 @@
 """The steps of a cold load, for one layer of an engine's model."""
 
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 
@@ -12,7 +12,7 @@ from qrefit._receiver.adapter import Adapter
 from qrefit._receiver.blank import Blank, Seed
 from qrefit._receiver.notices import Notices
 from qrefit._receiver.plan import Plan
-from qrefit._receiver.scope import ancestors
+from qrefit._receiver.scope import ancestors, find_scopes
 
 # A layer's checkpoint tensors: for each entry, its names and their [members, ...] stacks.
 Image = list[dict[str, torch.Tensor]]
@@ -65,3 +65,11 @@ class Site:
     def post_process(self, names: Collection[str]) -> None:
         for module in self.modules(names).values():
             self.adapter.post_process(module)
+
+
+def find_sites(layers: Iterable[str], adapter: Adapter, blank: Blank, notices: Notices) -> dict[str, Site]:
+    sites = {}
+    for name, scope in find_scopes(layers, blank.modules).items():
+        seeds = list(dict.fromkeys(seed for module in scope for seed in blank.seeds[module]))
+        sites[name] = Site(name, adapter, blank, scope, seeds, notices)
+    return sites

@@ -112,6 +112,10 @@ class Trace(Watch):
         """The stacks that the loader was seen to use."""
         return self._odd_stacks | {copy.stack for copy in self._copies if copy.stack}
 
+    def plain_copies(self, stack: str) -> list[Copy]:
+        """The copies from this stack, if the loader was seen to do nothing else with it."""
+        return [] if stack in self._odd_stacks else [copy for copy in self._copies if copy.stack == stack]
+
     def propose(self) -> Plan:
         """Whatever shares a storage with anything but plain copies is left to the loader."""
         left = self._odd_stacks | {name for *_, name in self._spans} - self.read()

@@ -25,7 +25,7 @@ ENVIRONMENT = {
     "RAY_USAGE_STATS_ENABLED": "0",
 }
 # SGLang imports hundreds of model files at each start. QREFIT_TEST_MODELS replaces this pattern of the ones to keep.
-MODELS = r"llama|qwen[23](_moe)?|qwen3_5|qwen3_next|deepseek_v2|granitemoe|mixtral|transformers"
+MODELS = r"llama|qwen[23](_moe)?|qwen3_5|qwen3_next|deepseek_v2|gemma3_causal|glm4_moe|granitemoe|mixtral|transformers"
 
 
 class Placeholder(type):

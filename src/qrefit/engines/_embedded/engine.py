@@ -17,6 +17,7 @@ from qrefit._recipe import Recipe
 from qrefit._sender import quantized_runs
 from qrefit._transaction import LocalEngine
 from qrefit._weights import Checkpoint
+from qrefit._weights.stored_scales import StoredScales
 from qrefit.engines._embedded.loader import EmbeddedDialect, Loader
 from qrefit.engines._embedded.saved import saved_runs
 from qrefit.engines._embedded.scoring import score
@@ -46,7 +47,8 @@ class EmbeddedEngine:
         if not any(entry.format for entry in manifest.entries):
             manifest.recipe._warn_unused(stacklevel=2)
         read = saved_runs if checkpoint.config.get("quantization_config") else quantized_runs
-        dialect = EmbeddedDialect()
+        dialect, scales = EmbeddedDialect(), StoredScales(manifest)
+        scales.read(checkpoint)
         with torch.inference_mode(False), torch.no_grad():
             loader = Loader(manifest, self._device)
             blank = Blank(loader.model)
@@ -63,7 +65,7 @@ class EmbeddedEngine:
         if (head := self._model.get_output_embeddings()) is not None:
             # Given the last positions as a strided view, PyTorch copies the head's weight once for each sequence.
             head.register_forward_pre_hook(lambda _, args: (args[0].contiguous(), *args[1:]))
-        self._receiver = Receiver(loader, blank, manifest, dialect)
+        self._receiver = Receiver(loader, blank, manifest, dialect, scales)
         # No cache outlives a request, so there is nothing to flush.
         self._qrefit = LocalEngine(self._receiver, flush=lambda: None)
         # Weakly, so that the weights are freed as soon as the engine is dropped.

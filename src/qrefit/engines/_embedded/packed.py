@@ -30,13 +30,12 @@ class Method:
     """How a `Packed` is multiplied. As in serving engines, some of what the kernel reads is here, in no parameter."""
 
     format: str
-    input_rule: str | None
-    activations: bool
+    input_rule: str | None  # None leaves inputs alone.
     global_scale: torch.Tensor | None = None  # [count, shards]
     input_scale: torch.Tensor | None = None  # One for all shards and all experts: the largest.
 
     def round_input(self, x: torch.Tensor) -> torch.Tensor:
-        if not self.activations:
+        if self.input_rule is None:
             return x
         return _kernels.fake_quantize_input(x, FORMATS[self.format], self.input_scale, self.input_rule)
 
@@ -47,7 +46,7 @@ class Packed(nn.Module):
     def __init__(self, entries: Sequence[Entry], device: torch.device) -> None:
         super().__init__()
         first = entries[0]
-        self.method = Method(str(first.format), first.input_rule, first.activations)
+        self.method = Method(str(first.format), first.input_rule)
         self.processed = False
         self._dtype = first.dtype
         self._parts = {part.name: part for part in first.parts}

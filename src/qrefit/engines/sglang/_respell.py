@@ -49,12 +49,9 @@ def respelled(
                 f"{name} is {tensor.dtype}, but the checkpoint's quantization_config says {entry.format}. "
                 "Correct its ignore list, or start from the BF16 checkpoint."
             )
-        # A dialect spells whole entries, so the other parts are empty here and left out again.
-        parts = {each.name: tensor.new_empty(0, dtype=each.dtype) for each in entry.parts}
-        parts[part] = tensor.reshape(1, *(tensor.shape if expected[part].shape else ()))
-        for spelled, stack in dialect.spell(entry, parts).items():
-            if len(stack):
-                yield name.removesuffix(leaf) + spelled.rpartition(".")[2], stack[0]
+        stack = tensor.reshape(1, *(tensor.shape if expected[part].shape else ()))
+        for spelled, (converted,) in dialect.spell_part(entry, part, stack).items():
+            yield name.removesuffix(leaf) + spelled.rpartition(".")[2], converted
 
 
 def _as_e8m0(name: str, scale: torch.Tensor) -> torch.Tensor:

@@ -27,7 +27,7 @@ def serve(arguments: Mapping[str, Any]) -> None:
     elif any(arguments.get(name) for name in ("grpc_mode", "use_ray", "encoder_only")):
         raise RecipeError("qrefit serve starts SGLang's HTTP server. Leave out --grpc-mode, --use-ray, --encoder-only.")
     elif arguments.get("load_format") == "dummy":
-        checkpoint = Checkpoint(arguments["model_path"])
+        checkpoint = Checkpoint(arguments["model_path"], arguments.get("revision"))
 
     from sglang.srt.plugins import load_plugins
 

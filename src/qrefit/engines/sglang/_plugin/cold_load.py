@@ -1,6 +1,7 @@
 """SGLang's own cold load, with the blank state recorded first, and a BF16 checkpoint quantized on its way in."""
 
 from collections.abc import Iterable, Iterator
+from contextlib import ExitStack
 from dataclasses import replace
 from typing import Any
 
@@ -11,8 +12,10 @@ from qrefit._errors import RecipeError
 from qrefit._receiver import Blank, probe_parts
 from qrefit._sender import quantized_runs
 from qrefit._weights import Checkpoint
+from qrefit._weights.stored_scales import StoredScales
 from qrefit.engines.sglang._configuration import served_manifest
 from qrefit.engines.sglang._plugin import internals
+from qrefit.engines.sglang._plugin.aliases import scale_aliases
 from qrefit.engines.sglang._respell import respelled
 from qrefit.engines.sglang._settings import Settings
 
@@ -21,12 +24,19 @@ Named = Iterable[tuple[str, torch.Tensor]]
 _LOAD_FORMATS = ("auto", "safetensors", "fastsafetensors", "pt", "dummy")
 
 
+def _closing(tensors: Named, stack: ExitStack) -> Named:
+    with stack:
+        yield from tensors
+
+
 class ColdLoad:
     """One rank's start-up."""
 
     def __init__(self, settings: Settings, model_config: Any) -> None:
         self._settings = settings
-        self.manifest = served_manifest(model_config.model_path, model_config.model_override_args, settings.recipe)
+        self.manifest = served_manifest(
+            model_config.model_path, model_config.model_override_args, settings.recipe, model_config.revision
+        )
         if self.manifest.digest != settings.digest:
             raise RecipeError(
                 f"The engine finds other tensors in {model_config.model_path} than launch_args did. "
@@ -34,6 +44,7 @@ class ColdLoad:
             )
         self.dialect = SGLangDialect(mxfp8_as_fp8=settings.mxfp8_as_fp8)
         self.blank: Blank | None = None
+        self.scales = StoredScales(self.manifest)
 
     def loader(self, load_config: Any) -> Any:
         """SGLang's default loader, also for dummy weights: its own dummy loader fills tensors that no sync sends."""
@@ -48,14 +59,21 @@ class ColdLoad:
 
         def weights(model_config: Any, model: torch.nn.Module) -> Named:
             self.blank = Blank(model)
+            # A loader lists the parameters before it asks for the first tensor.
+            aliases = ExitStack()
+            aliases.enter_context(scale_aliases(model))
+            return _closing(tensors(model_config, model), aliases)
+
+        def tensors(model_config: Any, model: torch.nn.Module) -> Named:
             # Frozen tensors never come with a sync, so a model that has any is read from disk even as a dummy.
             if dummy and not any(entry.frozen for entry in entries):
+                self.scales.read_if_on_disk(model_config.model_path)
                 return self._dummy(next(model.parameters()).device)
             if self._settings.prequantized:
-                return respelled(stock_weights(model_config, model), self.manifest, self.dialect)
+                return self.scales.watch(respelled(stock_weights(model_config, model), self.manifest, self.dialect))
             if not any(entry.format for entry in entries):
                 return stock_weights(model_config, model)
-            return self._quantized(Checkpoint(internals.checkpoint_folder(loader, model_config)))
+            return self.scales.watch(self._quantized(Checkpoint(internals.checkpoint_folder(loader, model_config))))
 
         loader._get_all_weights = weights
         return loader

@@ -5,14 +5,12 @@ from collections.abc import Callable
 from contextvars import ContextVar
 from typing import Any
 
-import torch.distributed
-
 from qrefit._errors import QrefitError
 from qrefit.engines.sglang._plugin import internals, load_weights
 from qrefit.engines.sglang._plugin.cold_load import ColdLoad
 from qrefit.engines.sglang._plugin.front import Front, front_of
 from qrefit.engines.sglang._plugin.route import add_route
-from qrefit.engines.sglang._plugin.worker import Worker, worker_of
+from qrefit.engines.sglang._plugin.worker import Worker, explain_failure, gather, worker_of
 from qrefit.engines.sglang._settings import LOADER, Settings
 
 Original = Callable[..., Any]
@@ -36,6 +34,11 @@ def load_model(original: Original, runner: Any) -> None:
     token = _cold_load.set(load)
     try:
         original(runner)
+    except QrefitError:
+        raise
+    except (AssertionError, LookupError, RuntimeError, ValueError):
+        explain_failure(runner, load)
+        raise
     finally:
         _cold_load.reset(token)
     return Worker.attach(runner, load)
@@ -56,10 +59,7 @@ def rank_message(original: Original, manager: Any, request: Any) -> Any:
     except Exception as error:  # Anything that left this function would end the server.
         reply = {"error": f"The engine's rank failed: {type(error).__name__}: {error}"}
     # Only rank 0 is heard, so it must speak for all.
-    replies = [reply] * torch.distributed.get_world_size(manager.tp_cpu_group)
-    if len(replies) > 1:
-        torch.distributed.all_gather_object(replies, reply, group=manager.tp_cpu_group)
-    return internals.rank_reply(json.dumps(replies))
+    return internals.rank_reply(json.dumps(gather(reply, manager.tp_cpu_group)))
 
 
 def start_front(original: Original, tokenizer: Any, server_args: Any, *args: Any, **kwargs: Any) -> None:

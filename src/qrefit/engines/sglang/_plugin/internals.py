@@ -88,6 +88,17 @@ def load_context(runner: Any) -> Iterator[None]:
         yield
 
 
+def renames_block_scales(module: Any) -> bool:
+    """Whether this model's loader looks for `weight_scale_inv` as `weight_scale`. Llama's does, and many inherit it."""
+    llama = sys.modules.get(f"{_SRT}.models.llama")
+    return llama is not None and isinstance(module, llama.LlamaForCausalLM)
+
+
+def rank_group() -> Any:
+    """All the engine's ranks, for messages between their CPUs."""
+    return _module("distributed.parallel_state").get_tp_group().cpu_group
+
+
 def refusal(runner: Any) -> str | None:
     """Why SGLang itself holds that this model's weights cannot be replaced."""
     return None if is_old() else runner.weight_updater.load_rejection("a refit")

@@ -1,5 +1,6 @@
 """One scheduler's part: the receiver's adapter, and the steps that need the scheduler itself."""
 
+import functools
 import json
 from collections.abc import Iterable
 from typing import Any
@@ -8,10 +9,11 @@ import torch
 from torch import nn
 
 from qrefit._errors import SyncError
-from qrefit._receiver import Receiver
+from qrefit._receiver import Receiver, explain_failed_load
 from qrefit._transaction import Rank
 from qrefit._transport.wire import Message
 from qrefit.engines.sglang._plugin import internals
+from qrefit.engines.sglang._plugin.aliases import scale_aliases
 from qrefit.engines.sglang._plugin.cold_load import ColdLoad
 
 # Not an attribute of the model, where the census would find it.
@@ -19,18 +21,32 @@ _WORKERS: dict[int, "Worker"] = {}
 
 
 class _Adapter:
-    def __init__(self, runner: Any) -> None:
+    def __init__(self, runner: Any, model: Any) -> None:
         self._runner = runner
-        self.model: Any = runner.model
+        self.model: Any = model
 
     def load(self, tensors: Iterable[tuple[str, torch.Tensor]]) -> None:
-        with internals.load_context(self._runner):
+        with internals.load_context(self._runner), scale_aliases(self.model):
             self.model.load_weights(tensors)
 
     def post_process(self, module: nn.Module) -> None:
         if (method := getattr(module, "quant_method", None)) is not None:
             with internals.load_context(self._runner):
                 method.process_weights_after_loading(module)
+
+
+def gather(value: Any, group: Any) -> list[Any]:
+    """Every rank's value."""
+    values = [value] * torch.distributed.get_world_size(group)
+    if len(values) > 1:
+        torch.distributed.all_gather_object(values, value, group=group)
+    return values
+
+
+def explain_failure(runner: Any, load: ColdLoad) -> None:
+    """SGLang's assertions name no tensor. Raises RecipeError if a guard finds the one that the cold load failed on."""
+    if load.blank is not None:
+        explain_failed_load(_Adapter(runner, load.blank.modules[""]), load.blank, load.manifest, load.dialect)
 
 
 class Worker(Rank):
@@ -46,7 +62,10 @@ class Worker(Rank):
     def attach(cls, runner: Any, load: ColdLoad) -> None:
         if load.blank is None:
             raise SyncError("SGLang loaded this model past qrefit's hook. Launch it without a special loader.")
-        _WORKERS[id(runner.model)] = cls(runner, Receiver(_Adapter(runner), load.blank, load.manifest, load.dialect))
+        everyone = functools.partial(gather, group=internals.rank_group())
+        adapter = _Adapter(runner, runner.model)
+        receiver = Receiver(adapter, load.blank, load.manifest, load.dialect, load.scales, gather=everyone)
+        _WORKERS[id(runner.model)] = cls(runner, receiver)
 
     def handle_text(self, text: bytes, payload: bytes) -> Message:
         return self.handle(json.loads(text), payload)
