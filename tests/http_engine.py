@@ -15,7 +15,8 @@ class Handler(BaseHTTPRequestHandler):
     protocol_version, disable_nagle_algorithm = "HTTP/1.1", True
 
     def do_POST(self):
-        server, coordinator = self.server, self.server.engine._qrefit.coordinator
+        server = self.server
+        coordinator = getattr(server.engine, "_qrefit", server.engine).coordinator
         body = server.damage(bytearray(self.rfile.read(int(self.headers["Content-Length"]))))
         try:
             reply = coordinator.handle(*wire.unframe(body, coordinator.max_payload))
@@ -29,6 +30,10 @@ class Handler(BaseHTTPRequestHandler):
         self.send_header("Content-Length", str(len(text)))
         self.end_headers()
         self.wfile.write(text)
+
+    def handle(self):
+        with contextlib.suppress(ConnectionError):  # The trainer has given up, or died.
+            super().handle()
 
     def log_message(self, *_):
         pass

@@ -36,6 +36,8 @@ def test_another_spelling_of_the_recipe_agrees(engine):
         {"bucket_bytes": 0},
         {"bucket_bytes": 1.5},
         {"lease_seconds": float("nan")},
+        {"drain_seconds": 0},
+        {"drain_seconds": "60"},
         {"rollback_on": "disk"},
         {"transport": "post"},
         {"recipe": "recipe.yaml"},

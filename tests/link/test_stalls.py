@@ -1,39 +1,20 @@
-"""Waits that would otherwise have no end: an engine that falls silent, and a drain that nobody waits for any more."""
+"""Waits that would otherwise have no end, and what a trainer knows of its engines afterwards."""
 
+import pickle
 import signal
 import threading
 import time
 from contextlib import contextmanager
 
 import pytest
+import torch
 
 import qrefit
-from tests import refit
+from qrefit._transport import broadcast, wire
+from tests import refit, stops
 from tests.http_engine import serving
 from tests.refit import serves
-
-
-def test_a_silent_engine_is_dropped_and_the_other_commits():
-    silent, healthy, stalled, released = refit.engine(), refit.engine(), threading.Event(), threading.Event()
-
-    def stall(body):
-        if b'"number":1,' in body[:200]:
-            stalled.set()
-        if stalled.is_set():
-            released.wait()
-        return body
-
-    with serving(silent) as first, serving(healthy) as second:
-        with qrefit.connect([first.url, second.url], lease_seconds=4, transport="bytes", bucket_bytes=300_000) as link:
-            first.damage = stall
-            try:
-                with pytest.raises(qrefit.SyncError, match=r"Engine 0 .*not answered for 4 s.*other engines serve"):
-                    link.sync(refit.weights(1))
-            finally:
-                released.set()
-            assert serves(healthy, 1)
-            assert link.sync(refit.weights(1)).version == 2
-        assert serves(silent, 1)
+from tests.trainers import engine_scales, logprobs, tokens
 
 
 @contextmanager
@@ -86,3 +67,125 @@ def test_the_lease_ends_a_drain(monkeypatch):
         with pytest.raises(qrefit.SyncError, match=r"silent for 3 s.*still serves version 0"):
             link.sync(refit.weights(1))
     assert serves(engine, 0)
+
+
+@pytest.mark.parametrize("options", [{}, {"delta": True}])
+def test_a_drain_that_takes_too_long_fails_and_serving_goes_on(options):
+    engine = refit.engine()
+    with qrefit.connect(engine, drain_seconds=0.5, **options) as link:
+        with endless_request(engine):
+            with pytest.raises(qrefit.SyncError, match=r"drain_seconds=0\.5.*still serves version 0"):
+                link.sync(refit.weights(1))
+            engine.logprobs(refit.TOKENS)
+        assert serves(engine, 0) and link.sync(refit.weights(1)).version == 1
+
+
+def test_a_request_that_is_stuck_in_its_own_callback_does_not_hold_a_sync_for_ever():
+    engine, stuck, released = refit.engine(), threading.Event(), threading.Event()
+
+    def read_nothing(ids, scores):
+        stuck.set()
+        released.wait()
+        return scores
+
+    options = {"max_new_tokens": 1, "logits_processor": [read_nothing]}
+    threading.Thread(target=engine.generate, args=(refit.TOKENS,), kwargs=options).start()
+    stuck.wait()
+    with qrefit.connect(engine, in_flight="abort", drain_seconds=0.5) as link:
+        try:
+            with pytest.raises(qrefit.SyncError, match=r"drain_seconds=0\.5.*still serves version 0"):
+                link.sync(refit.weights(1))
+        finally:
+            released.set()
+
+
+def test_an_engine_of_the_first_release_works_and_says_what_it_cannot_do(monkeypatch):
+    engine = refit.engine()
+    handle = engine._qrefit.coordinator.handle
+
+    def as_released(message, payload=b""):
+        reply = handle({key: message[key] for key in message.keys() - {"drain", "link", "turn"}}, payload)
+        return {key: reply[key] for key in reply.keys() - {"deadlines"}}
+
+    monkeypatch.setattr(engine._qrefit.coordinator, "handle", as_released)
+    with pytest.warns(UserWarning, match="cannot keep to drain_seconds"), qrefit.connect(engine) as link:
+        link.sync(refit.weights(1))
+    assert serves(engine, 1)
+
+
+def test_a_begin_that_comes_too_late_does_not_end_the_next_attempt():
+    engine, held = refit.engine(), []
+
+    def weights():
+        yield from refit.weights(1).items()
+        engine._qrefit.call(held[0])
+
+    def hold_first_begin(body):
+        if b'"op":"begin"' in body[:64]:
+            held.append(wire.unframe(bytes(body), 0)[0])
+            body[-1] ^= len(held) == 1
+        return body
+
+    with serving(engine) as server, qrefit.connect(server.url, bucket_bytes=300_000) as link:
+        server.damage = hold_first_begin
+        with pytest.raises(qrefit.SyncError):
+            link.sync(refit.weights(1))
+        link.sync(weights())
+    assert serves(engine, 1)
+
+
+def test_a_first_connection_that_never_returns_ends_the_sync(monkeypatch):
+    """NCCL connects within a group's first broadcast, where the group's timeout does not apply."""
+    released = threading.Event()
+
+    class Backend:
+        def __init__(self, *_):
+            pass
+
+        def broadcast(self, tensors):
+            released.wait()
+
+        abort = released.wait
+
+    with serving(refit.engine()) as server, qrefit.connect(server.url, transport="broadcast", lease_seconds=1) as link:
+        with monkeypatch.context() as patch:
+            patch.setattr(broadcast, "_new_backend", Backend)
+            try:
+                with pytest.raises(qrefit.SyncError, match=r"did not take part.*still serves version 0"):
+                    link.sync(refit.weights(1))
+            finally:
+                released.set()
+        link.sync(refit.weights(1))
+    assert serves(server.engine, 1)
+
+
+@pytest.mark.parametrize("options", [{}, {"delta": True}])
+def test_a_last_sync_in_the_background_outlives_the_program(options):
+    def slowly(body):
+        time.sleep(0.1)
+        return body
+
+    with serving(refit.engine()) as server:
+        server.damage = slowly
+        program = stops.forks().Process(target=stops.sync_and_exit, args=(server.url, refit._folder(1).name, options))
+        program.start()
+        program.join(stops.PATIENCE)
+        assert program.exitcode == 0 and server.engine.version == 1 and serves(server.engine, 1)
+
+
+@pytest.mark.parametrize("background", [False, True])
+def test_an_error_tells_of_each_engine_and_the_trainer_keeps_up_with_those_that_committed(background):
+    model, engine = refit.tiny_model("qwen3_moe", 1), refit.engine()
+    qrefit.enable_qat(model, refit.RECIPE)
+    logprobs(model, tokens())
+    with serving(refit.engine()) as dead, qrefit.connect([dead.url, engine], transport="bytes") as link:
+        with pytest.raises(qrefit.SyncError, match="whole number") as early:
+            link.sync(model, version=-1)
+        dead.loses_reply = lambda body: True
+        with pytest.raises(qrefit.SyncError) as error:
+            link.sync_async(model).result() if background else link.sync(model)
+    assert [(each.state, each.version) for each in early.value.engines] == [("serving", 0)] * 2
+    engines = [(each.name, each.state, each.version) for each in pickle.loads(pickle.dumps(error.value)).engines]
+    assert engines == [(dead.url, "unknown", None), ("the embedded engine", "serving", 1)]
+    assert max(engine_scales(engine).values()) < 1
+    assert torch.equal(logprobs(model, tokens(1)), engine.logprobs(tokens(1)))

@@ -9,6 +9,8 @@ import sys
 import time
 from pathlib import Path
 
+import psutil
+import pytest
 import requests
 
 from tests.sglang.harness import cpu_flags
@@ -84,6 +86,30 @@ class Server:
             yield
         finally:
             (self.folder / name).unlink(missing_ok=True)
+
+
+class Target:
+    """A server as a `stops.Target`. `expected` are the logprobs of the prompt under each of the two checkpoints."""
+
+    key = KEY
+
+    def __init__(self, server, checkpoints, expected):
+        self._server, self._expected, self.checkpoints = server, expected, checkpoints
+        self.url, self.folder, self.front, self.close = server.url, server.folder, server.process.pid, server.stop
+        children = psutil.Process(self.front).children(recursive=True)
+        self.ranks = [
+            pid for title, pid in sorted((each.cmdline(), each.pid) for each in children) if "sched" in title[0]
+        ]
+
+    def request(self):
+        reply = self._server.generate(logprob_start_len=0)
+        assert reply.ok, reply.text
+        info = reply.json()["meta_info"]
+        version, values = int(info["weight_version"]), [entry[0] for entry in info["input_token_logprobs"][1:]]
+        # Batches round differently, by far less than the versions differ.
+        assert values == pytest.approx(self._expected[version % 2][: len(values)], abs=0.02)
+        assert values != pytest.approx(self._expected[1 - version % 2][: len(values)], abs=0.1)
+        return version
 
 
 @contextlib.contextmanager

@@ -1,7 +1,9 @@
 """`qrefit serve` against stock servers that cold-loaded the same weights. 1.0.1 has MXFP4 experts, and 0.5.12 BF16."""
 
+import contextlib
 import http.client
 import json
+import socket
 import subprocess
 import sys
 import threading
@@ -15,7 +17,9 @@ import torch
 import qrefit
 from qrefit._transport import wire
 from qrefit._weights import Checkpoint
+from tests import stops
 from tests.sglang import servers
+from tests.sglang.faults import qrefit_test_strikes as strikes
 from tests.sglang.harness import OLD
 from tests.sglang.servers import KEY
 
@@ -140,6 +144,69 @@ def test_requests_in_flight(server, cold, weights, in_flight):
     assert server.logprobs() == cold[1]
 
 
+@contextlib.contextmanager
+def unread_stream(server):
+    """A client that reads the start of far more than the sockets can hold, and then nothing. Yields the response."""
+    sampling = {"temperature": 0, "max_new_tokens": LONG, "ignore_eos": True}
+    body = {"input_ids": servers.PROMPT, "sampling_params": sampling, "stream": True}
+    body |= {"return_logprob": True, "top_logprobs_num": 200, "logprob_start_len": 0}
+    with contextlib.closing(http.client.HTTPConnection(server.url.removeprefix("http://"), timeout=60)) as connection:
+        connection.connect()
+        connection.sock.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 1 << 16)
+        connection.request("POST", "/generate", json.dumps(body), {"Content-Type": "application/json"})
+        response = connection.getresponse()
+        response.readline()
+        yield response
+
+
+@pytest.mark.parametrize("in_flight", ["drain", "abort"])
+def test_a_client_that_stops_reading_does_not_hold_up_a_sync(server, cold, weights, in_flight):
+    with connect(server, in_flight=in_flight, drain_seconds=60) as link, unread_stream(server) as response:
+        if in_flight == "abort":
+            server.logprobs(LONG // 2)  # By its end the stream's buffers are full.
+        link.sync(weights[1])
+        assert server.logprobs() == cold[1]
+        last = json.loads([line for line in response if line.startswith(b"data: {")][-1][5:])["meta_info"]
+    assert last["weight_version"] == "0"
+    assert in_flight == "abort" or last["completion_tokens"] == LONG
+
+
+def test_a_drain_that_takes_too_long_fails_and_serving_goes_on(server, cold, weights):
+    with connect(server, drain_seconds=0.01) as link:
+        link.sync(weights[0], version=0)
+        chunks = stream(server)
+        with pytest.raises(qrefit.SyncError, match=r"drain_seconds=0\.01.*still serves version 0"):
+            link.sync(weights[1])
+    assert list(chunks)[-1]["meta_info"]["completion_tokens"] == LONG and server.logprobs() == cold[0]
+
+
+def test_a_resume_that_fails_is_an_error_and_requests_are_refused(server, cold, weights):
+    with connect(server) as link:
+        strikes.arm(server.folder, "proceed", error="injected")
+        with pytest.raises(qrefit.SyncError, match=r"could not resume: injected.*blocked"):
+            link.sync(weights[1])
+        assert "could not resume" in server.generate().text
+        link.sync(weights[1])
+    assert server.logprobs() == cold[1]
+
+
+@pytest.fixture(scope="module")
+def trainer():
+    with contextlib.closing(stops.Trainer()) as trainer:
+        yield trainer
+
+
+ALWAYS = [("rank", "stop", "bucket+1", "shm"), ("front", "stop", "vote", "shm"), ("trainer", "kill", "bucket+1", "shm")]
+SURVIVABLE = [case for case in stops.all_cases(["shm"]) if case.action != "kill" or case.victim == "trainer"]
+
+
+@pytest.mark.parametrize(
+    "case", [pytest.param(case, marks=() if case in ALWAYS else pytest.mark.sweep) for case in SURVIVABLE], ids=str
+)
+def test_a_signal_at_one_step_of_a_sync(server, folders, cold, trainer, case):
+    stops.run(case, servers.Target(server, folders, cold), trainer)
+
+
 @pytest.mark.parametrize("mode", ["abort", "retract", "in_place"])
 def test_a_users_pause_outlasts_a_sync(server, cold, weights, mode):
     server.post("/pause_generation", mode=mode).raise_for_status()
@@ -183,34 +250,6 @@ def test_a_blocked_engine_answers_with_an_error_until_a_sync_succeeds(server, co
         assert not reply.ok and "until a sync succeeds" in reply.text
         link.sync(weights[1])
     assert server.logprobs() == cold[1]
-
-
-DYING_TRAINER = """
-import os, signal, sys, qrefit
-from qrefit._weights import Checkpoint
-
-def weights():
-    for name, tensor in Checkpoint(sys.argv[2]).items():
-        if ".layers.1." in name:
-            print(link._census(), flush=True)
-            os.kill(os.getpid(), signal.SIGKILL)
-        yield name, tensor
-
-link = qrefit.connect(sys.argv[1], api_key=sys.argv[3], bucket_bytes=1, lease_seconds=3)
-link.sync(weights())
-"""
-
-
-def test_a_trainer_killed_between_buckets_leaves_the_old_version(server, cold, folders):
-    with connect(server) as link:
-        before = link._census()
-        trainer = subprocess.run(
-            [sys.executable, "-c", DYING_TRAINER, server.url, folders[1], KEY], capture_output=True
-        )
-        assert trainer.returncode == -9, trainer.stderr
-        assert trainer.stdout.startswith(b"[{") and trainer.stdout.decode().strip() != str(before)
-        assert server.logprobs() == cold[0]  # Waits for the lease to end.
-        assert link._census() == before and server.version() == "0"
 
 
 def test_after_a_sleep_one_sync_equals_a_cold_load(server, cold, weights):

@@ -1,5 +1,6 @@
 """Two ranks, started on dummy weights, commit or roll back together."""
 
+import contextlib
 import json
 import os
 
@@ -8,21 +9,38 @@ import pytest
 import qrefit
 from qrefit._weights import Checkpoint
 from qrefit.engines.sglang import launch_args
+from tests import stops
 from tests.sglang import servers
 from tests.sglang.harness import OLD
 
 RECIPE = qrefit.Recipe(moe=None if OLD else "mxfp4")
+pytestmark = pytest.mark.skipif(len(os.sched_getaffinity(0)) < 2, reason="each rank is bound to a core of its own")
 
 
-@pytest.mark.skipif(len(os.sched_getaffinity(0)) < 2, reason="each rank is bound to a core of its own")
+def _two_ranks(checkpoint, folder, ep_size=1):
+    flags = launch_args(checkpoint, RECIPE, device="cpu", tp_size=2, ep_size=ep_size, load_format="dummy")
+    flags |= {"custom_weight_loader": flags["custom_weight_loader"][0], "skip_server_warmup": False}
+    cores = {"SGLANG_CPU_OMP_THREADS_BIND": "|".join(map(str, sorted(os.sched_getaffinity(0))[:2]))}
+    return servers.running(servers.stock_serve(flags.pop("model_path")), folder, cores, **flags)
+
+
+def _send_signals(server, folders, cases):
+    """Only the last case may kill the server."""
+    expected = []
+    with qrefit.connect(server.url, api_key=servers.KEY) as link:
+        for checkpoint in folders:
+            link.sync(Checkpoint(checkpoint))
+            expected.append(server.logprobs())
+    with contextlib.closing(stops.Trainer()) as trainer:
+        for case in cases:
+            stops.run(case, servers.Target(server, folders, expected), trainer, restart=False)
+
+
 @pytest.mark.parametrize("ep_size", [1] if OLD else [1, 2])
 def test_a_fault_on_one_rank_rolls_both_back(checkpoints, tmp_path, ep_size):
     folders = checkpoints("qwen3_moe")
     first, second = (dict(Checkpoint(folder).items()) for folder in folders)
-    flags = launch_args(folders[0], RECIPE, device="cpu", tp_size=2, ep_size=ep_size, load_format="dummy")
-    flags |= {"custom_weight_loader": flags["custom_weight_loader"][0], "skip_server_warmup": False}
-    cores = {"SGLANG_CPU_OMP_THREADS_BIND": "|".join(map(str, sorted(os.sched_getaffinity(0))[:2]))}
-    with servers.running(servers.stock_serve(flags.pop("model_path")), tmp_path, cores, **flags) as server:
+    with _two_ranks(folders[0], tmp_path, ep_size) as server:
         assert "dummy weights" in server.wait().generate().text
         # SGLang's CPU kernel for experts cannot run expert parallelism, so there only bytes are compared.
         generated = server.logprobs if ep_size == 1 else list
@@ -48,7 +66,19 @@ def test_a_fault_on_one_rank_rolls_both_back(checkpoints, tmp_path, ep_size):
                 assert link.verify(second) == []
                 link.sync(first)
                 assert link._census() == census
+        if ep_size == 1:
+            # The other rank waits in a collective meanwhile.
+            _send_signals(server, folders, [stops.Case("rank", "stop", "suspend"), stops.Case("rank", "kill", "vote")])
     # An independent reference: the same weights in transformers.
     reference = qrefit.EmbeddedEngine(folders[0], qrefit.Recipe(moe=RECIPE.moe, activations=False), device="cpu")
     expected = reference.logprobs([servers.PROMPT])[0].tolist()
     assert ep_size > 1 or logprobs[: len(expected)] == pytest.approx(expected, abs=0.05)
+
+
+@pytest.mark.sweep
+def test_a_signal_at_each_step_of_a_sync(checkpoints, tmp_path):
+    folders = checkpoints("qwen3_moe")
+    cases = [case for case in stops.all_cases() if (case.victim, case.action) == ("rank", "stop")]
+    cases += [case for case in stops.all_cases(["broadcast"]) if case.victim != "rank" and case.action == "stop"]
+    with _two_ranks(folders[0], tmp_path) as server:
+        _send_signals(server.wait(), folders, [*cases, stops.Case("front", "kill", "bucket+1")])

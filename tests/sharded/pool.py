@@ -13,7 +13,7 @@ import torch.distributed as dist
 
 SIZE = 4
 _PATIENCE = 300
-_SLOW_IMPORTS = [
+SLOW_IMPORTS = [
     "peft",
     "pytest",
     "qrefit._sharded",
@@ -56,7 +56,7 @@ class Pool:
 
     def _start(self):
         context = multiprocessing.get_context("forkserver")
-        context.set_forkserver_preload(_SLOW_IMPORTS)
+        context.set_forkserver_preload(SLOW_IMPORTS)
         store = self._root / uuid.uuid4().hex
         for rank in range(SIZE):
             ours, theirs = context.Pipe()

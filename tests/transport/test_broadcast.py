@@ -1,6 +1,5 @@
 """Several engines, each in a process of its own, over Gloo."""
 
-import multiprocessing
 import signal
 import time
 
@@ -9,15 +8,12 @@ import pytest
 import qrefit
 from qrefit import _kernels
 from qrefit._transport import broadcast
-from tests import http_engine, refit
+from tests import http_engine, refit, stops
 
 
 @pytest.fixture(scope="module")
 def start():
-    context, processes = multiprocessing.get_context("forkserver"), []
-    context.set_forkserver_preload(
-        ["tests.http_engine", "qrefit.engines._embedded.engine", "transformers.modeling_utils"]
-    )
+    context, processes = stops.forks(), []
 
     def start(port=0):
         ours, theirs = context.Pipe()

@@ -44,7 +44,7 @@ class Agreement:
         return Handover(weights, renew=not verify, groups=groups, last=self._last)
 
     def commit(self, handover: Handover) -> None:
-        """Every engine has committed what was sent."""
+        """An engine has committed what was sent. Those that failed get the same scales with their next weights."""
         if not handover.renew:
             return
         handover.commit()
@@ -90,22 +90,25 @@ class Agreement:
                 f"QAT and the engine differ in {summary(names, 3)}, though their recipes agree: the trainer's model "
                 "has other names than the checkpoint. Nothing changed. Use patterns that match both, like `layers.0`."
             )
+        kinds = sorted({(entry.role, entry.format) for entry in manifest.entries if entry.format})
         for replica in self._replicas:
-            for format in sorted({entry.format for entry in manifest.entries if entry.format}):
-                here = recipe.activations and format not in weight_only
-                served = replica.manifest.recipe
-                there = served.activations and format not in replica.hello.get("weight_only", [])
+            served = replica.manifest.served_recipe
+            # An engine of the first release says it only by format.
+            alone = replica.hello.get("weight_only", []) if replica.manifest.kernels is None else []
+            for role, format in kinds:
+                here = None if format in weight_only else recipe._input_rule(format, role)
+                there = None if format in alone else served._input_rule(format, role)
                 if here and not there:
                     self._warn(
                         f"QAT rounds the activations of {format} layers, and the engine's kernel leaves them alone. "
-                        f"Use activations=False in the recipe, or enable_qat(..., weight_only=[{format!r}])."
+                        f"Call enable_qat(model, link.recipe), or use enable_qat(..., weight_only=[{format!r}])."
                     )
                 elif there and not here:
                     self._warn(
                         f"The engine's kernel rounds the activations of {format} layers, and QAT leaves them alone. "
                         "Call enable_qat(model, link.recipe)."
                     )
-                elif here and recipe._input_rule(format) != served._input_rule(format):
+                elif here != there:
                     self._warn(
                         f"QAT scales the activations of {format} layers otherwise than the engine's kernel. "
                         f"Use activations={served.activations!r} in the recipe, or enable_qat(model, link.recipe)."

@@ -6,7 +6,7 @@ import time
 import uuid
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from concurrent.futures import Future, wait
+from concurrent.futures import Future
 from contextlib import contextmanager
 from typing import Any
 
@@ -14,7 +14,7 @@ import torch
 
 from qrefit._errors import QrefitError, SyncError
 from qrefit._link.channel import Channel
-from qrefit._link.replica import Replica, serving
+from qrefit._link.replica import Replica, result_of, serving
 from qrefit._sender import Bucket, Sender
 from qrefit._transport.wire import Message
 
@@ -38,6 +38,13 @@ class Attempt:
         self._reading: dict[int, list[Future[None]]] = {}
         self.seconds: Counter[str] = Counter()
         self.bytes_sent = 0
+        for replica in replicas:
+            replica.reset()
+
+    @property
+    def committed(self) -> bool:
+        """Whether any engine has taken the weights."""
+        return any("committed" in reply for replica in self._replicas for reply in replica.replies.values())
 
     def _standing(self) -> list[Replica]:
         return [replica for replica in self._replicas if replica.error is None]
@@ -48,10 +55,7 @@ class Attempt:
     def _wait(self, futures: list[Future[None]], phase: str = "wait", since: float | None = None) -> None:
         started = time.perf_counter() if since is None else since
         for future in futures:
-            # A Ctrl-C that comes just before a wait is not raised until that wait ends.
-            while not future.done():
-                wait([future], timeout=0.2)
-            future.result()
+            result_of(future)
         self.seconds.update({phase: time.perf_counter() - started})
         if not self._standing():
             raise _EnginesFailed
@@ -88,20 +92,10 @@ class Attempt:
         """Sends what `_read` left to send, and returns what it adds to the commit."""
         return {}
 
-    def _beat(self, replica: Replica) -> None:
-        """An engine that hears nothing for a lease has ended the attempt, so the others need not wait for it."""
-        lease, heard = self._terms["lease"], time.monotonic()
-        while not self._over.wait(lease / 4):
-            if replica.tell({"op": "heartbeat", "attempt": self._id}, timeout=lease):
-                heard = time.monotonic()
-            elif time.monotonic() - heard >= lease and not self._over.is_set():
-                replica.give_up(lease)
-
     def start(self, weights: Any) -> None:
         """On return the weights have been read."""
         for replica in self._replicas:
-            replica.reset()
-            threading.Thread(target=self._beat, args=(replica,), name="qrefit-heartbeat", daemon=True).start()
+            replica.start_heartbeats(self._id, self._over)
         self._channel.note_gpu()
         started = time.perf_counter()
         self._begun = self._post("begin", self._replicas, token=self._channel.token, **self._terms)
@@ -130,17 +124,22 @@ class Attempt:
             failed = [replica for replica in self._replicas if replica.error is not None]
             others = [replica.replies["commit"] for replica in self._standing()]
             done = f" The other engines serve version {others[0]['version']}." if others else ""
-            raise SyncError(self._abort(failed) + done) from None
+            raise self._error(self._abort(failed) + done) from None
         except QrefitError as error:
-            raise SyncError(self._abort(self._replicas, str(error))) from error
+            raise self._error(self._abort(self._replicas, str(error))) from error
         except Exception as error:
             cause = f"Reading the weights failed: {type(error).__name__}: {error}"
-            raise SyncError(self._abort(self._replicas, cause)) from error
+            raise self._error(self._abort(self._replicas, cause)) from error
         except BaseException as error:
             outcome = self._abort(self._replicas, "The sync was interrupted.")
             if isinstance(error, KeyboardInterrupt):
                 raise KeyboardInterrupt(outcome) from error
             raise
+
+    def _error(self, text: str) -> SyncError:
+        error = SyncError(text)
+        error.engines, error._committed = tuple(replica.status for replica in self._replicas), self.committed
+        return error
 
     def _abort(self, replicas: Sequence[Replica], cause: str | None = None) -> str:
         try:

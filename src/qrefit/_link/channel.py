@@ -18,6 +18,18 @@ HOST_BUCKET_BYTES = 256 << 20
 _NAMES = {"cuda": "CUDA IPC", "shm": "Shared memory"}
 
 
+def _attach(replica: Replica, buffers: Buffers) -> None:
+    """An engine that does not answer drops out of the attempt. That says nothing against the transport."""
+    try:
+        replica.call({"op": "attach", **buffers.offer()})
+    except SyncError as error:
+        if replica.status.state != "unknown":
+            raise
+        replica.error = str(error)
+    else:
+        replica.attached = True
+
+
 class Channel:
     """The fastest transport that works, unless the user named one."""
 
@@ -86,9 +98,8 @@ class Channel:
         buffers = self.buffers = Buffers(kind, self._sender.buffer_size(self.bucket_bytes(on_gpu)), device)
         try:
             for replica in replicas if kind in _NAMES else ():
-                if replica.is_near or (self._transport != "auto" and not replica.is_local):
-                    replica.call({"op": "attach", **buffers.offer()})
-                    replica.attached = True
+                if replica.error is None and (replica.is_near or (self._transport != "auto" and not replica.is_local)):
+                    _attach(replica, buffers)
         finally:
             buffers.withdraw()
         return buffers

@@ -23,6 +23,7 @@ def connect(
     image_on: Literal["auto", "gpu", "host"] = "auto",
     transport: Literal["auto", "cuda", "shm", "bytes", "broadcast"] = "auto",
     lease_seconds: float = 60,
+    drain_seconds: float | None = 3600,
 ) -> Link:
     """Opens a link to an `EmbeddedEngine`, an `sglang.Engine`, a URL, or a list of these.
 
@@ -43,17 +44,33 @@ def connect(
         image_on: Where both sides keep the image of a staged or delta sync.
         transport: `auto` takes CUDA IPC or shared memory on one host, and otherwise sends bytes. `broadcast` reaches
             several engines at once over `torch.distributed`.
-        lease_seconds: For how long an engine waits for a trainer that has gone silent in mid-sync.
+        lease_seconds: For how long either side waits for the other once that has gone silent, or a rank has stopped.
+        drain_seconds: For how long a sync waits for running requests. Then it fails, and the engine goes on serving.
+            None sets no limit.
 
     Raises:
         RecipeError: A setting is wrong, or the sides' recipes differ.
         SyncError: An engine cannot be reached, or was not launched for qrefit.
     """
     image = image_on if staged or delta else None
-    settings = bucket_bytes, on_failure, in_flight, rollback_on, image, delta, transport, lease_seconds, api_key
+
+    def settings() -> Options:
+        return Options(
+            bucket_bytes,
+            on_failure,
+            in_flight,
+            rollback_on,
+            image,
+            delta,
+            transport,
+            lease_seconds,
+            drain_seconds,
+            api_key,
+        )
+
     if group is not None:
         from qrefit._sharded import connect_ranks  # It imports this package.
 
-        return connect_ranks(engine, recipe, group, lambda: Options(*settings))
-    options = Options(*settings)
-    return Link(join_all(engine, recipe, api_key), options)
+        return connect_ranks(engine, recipe, group, settings)
+    options = settings()
+    return Link(join_all(engine, recipe, options), options)

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from concurrent.futures import Future
-from contextlib import suppress
 from urllib.parse import urlsplit
 
 from qrefit._errors import SyncError
@@ -33,7 +32,7 @@ class Fanout:
             replica.attached = True
 
     def _together(self, asked: list[Future[Message]], bucket: Bucket | None) -> None:
-        """The trainer's part of a collective step. An engine that gives no reply at all drops out of the attempt."""
+        """The trainer's part of a collective step. An engine that does not answer drops out of the attempt."""
         assert self._root is not None
         errors = []
         try:
@@ -43,13 +42,15 @@ class Fanout:
         for replica, future in zip(self._members, asked, strict=True):
             if "error" in (reply := future.result()):
                 errors.append(reply["error"])
-                if "state" not in reply:
+                if replica.status.state == "unknown":
                     replica.error = reply["error"]
         if errors:
             raise OSError(errors[-1])
 
     def send(self, bucket: Bucket, replicas: Sequence[Replica]) -> None:
         """On return every remote engine that stands has the bucket in its buffer."""
+        for replica in replicas:  # A broadcast's timeout is not to be spent on a drain, or on the last bucket.
+            replica.catch_up()
         for _ in range(len(replicas) + 1):
             members = [replica for replica in replicas if replica.error is None and not replica.is_local]
             if not members:
@@ -68,8 +69,7 @@ class Fanout:
     def close(self) -> None:
         root, members, self._root, self._members = self._root, self._members, None, []
         if root is not None:
-            with suppress(RuntimeError):
-                root.close()
+            root.close()
             for replica in members:
                 replica.attached = False
                 replica.tell({"op": "detach", "token": root.token})

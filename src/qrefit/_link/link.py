@@ -1,27 +1,32 @@
 """A trainer's handle on its rollout engines."""
 
+import itertools
 import threading
 import time
+import uuid
 import warnings
 import weakref
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future, wait
 from contextlib import contextmanager
+from dataclasses import replace
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from qrefit._errors import QrefitError, SyncError
+from qrefit._errors import EngineStatus, QrefitError, SyncError
 from qrefit._link.agreement import Agreement
 from qrefit._link.attempt import Attempt
 from qrefit._link.channel import HOST_BUCKET_BYTES, Channel
 from qrefit._link.members import join, require_one_model
 from qrefit._link.options import Options
 from qrefit._link.pending import Pending
-from qrefit._link.replica import Replica
+from qrefit._link.replica import Replica, result_of
 from qrefit._link.report import SyncReport
 from qrefit._link.staged import Stage, StagedAttempt
 from qrefit._recipe import Recipe
 from qrefit._sender import Sender
 from qrefit._transaction.messages import MAX_LEASE_SECONDS, is_count
+from qrefit._transport.threads import in_background
 from qrefit._transport.wire import Message
 from qrefit._weights.handover import Handover
 
@@ -53,6 +58,7 @@ class Link:
             bucket_bytes = bucket_bytes or HOST_BUCKET_BYTES
         self._channel = Channel(self._sender, bucket_bytes, options.transport, options.lease_seconds)
         self._agreement = Agreement(self._replicas)
+        self._id, self._turns = uuid.uuid4().hex, itertools.count()
         self._busy = threading.Lock()
         self._pending: Pending | None = None
         self._finalizer = weakref.finalize(self, _close, self._channel, self._replicas, self._stage)
@@ -60,8 +66,20 @@ class Link:
 
     @property
     def recipe(self) -> Recipe:
-        """The engine's recipe."""
-        return self._manifest.recipe
+        """The engine's recipe, with `activations` as its kernels really treat them."""
+        return self._manifest.served_recipe
+
+    def _engines(self) -> tuple[EngineStatus, ...]:
+        return tuple(replica.status for replica in self._replicas)
+
+    @contextmanager
+    def _naming_engines(self) -> Iterator[None]:
+        """An error that no engine had a part in gets what was last heard from each."""
+        try:
+            yield
+        except SyncError as error:
+            error.engines = error.engines or self._engines()
+            raise
 
     @contextmanager
     def _alone(self, background: bool = False) -> Iterator[None]:
@@ -81,28 +99,33 @@ class Link:
             self._busy.release()
 
     def _prepare(self, weights: Any, version: int | None, verify: bool) -> tuple[Attempt, Handover, Callable[[], None]]:
-        """An attempt, the weights to start it with, and what is to be called once it has committed."""
+        """An attempt, the weights to start it with, and what is to be called once it has ended."""
         if version is not None and not is_count(version):
             raise SyncError(f"version is {version!r}. Give a whole number, 0 or more. Nothing changed.")
         terms = self._options.terms() | {"digest": self._manifest.digest, "verify": verify}
+        terms |= {"link": self._id, "turn": next(self._turns)}
         parts = self._replicas, self._channel, self._sender, terms
         attempt = Attempt(*parts) if verify or self._stage is None else StagedAttempt(*parts, self._stage)
         handover = self._agreement.open(weights, verify=verify)
 
         def conclude() -> None:
-            self._agreement.commit(handover)
-            for notice in sorted({text for replica in self._replicas for text in replica.replies["commit"]["notices"]}):
+            if attempt.committed:
+                self._agreement.commit(handover)
+            outcomes = (replica.replies.get("commit", {}) for replica in self._replicas)
+            for notice in sorted({text for outcome in outcomes for text in outcome.get("notices", ())}):
                 warnings.warn(notice, stacklevel=4)
 
         return attempt, handover, conclude
 
     def _run(self, weights: Any, version: int | None, verify: bool) -> Attempt:
-        with self._alone():
+        with self._naming_engines(), self._alone():
             attempt, handover, conclude = self._prepare(weights, version, verify)
-            with attempt.aborting():
-                attempt.start(handover)
-                attempt.finish(version)
-            conclude()
+            try:
+                with attempt.aborting():
+                    attempt.start(handover)
+                    attempt.finish(version)
+            finally:
+                conclude()
             return attempt
 
     def _report(self, attempt: Attempt, started: float) -> SyncReport:
@@ -128,7 +151,7 @@ class Link:
             version: What the engine reports from now on. By default, one more than before.
 
         Raises:
-            SyncError: The message gives the cause, and says what each engine now serves.
+            SyncError: The message gives the cause, and says what each engine now serves. So does its `engines`.
         """
         started = time.perf_counter()
         return self._report(self._run(weights, version, verify=False), started)
@@ -139,7 +162,7 @@ class Link:
         On a staged or delta link that is before anything is sent. An error in the weights is raised at once, and a
         later one by the future. The link's next call waits for this sync.
         """
-        with self._alone(background=True):
+        with self._naming_engines(), self._alone(background=True):
             started = time.perf_counter()
             attempt, handover, conclude = self._prepare(weights, version, verify=False)
 
@@ -156,7 +179,7 @@ class Link:
     def add(self, engine: Any, *, api_key: str | None = None) -> None:
         """Takes in another engine of the same model and recipe. The next sync brings it up to date."""
         with self._alone():
-            replica = join(engine, api_key or self._options.api_key, self._replicas)
+            replica = join(engine, replace(self._options, api_key=api_key or self._options.api_key), self._replicas)
             try:
                 require_one_model([self._replicas[0], replica])
             except QrefitError:
@@ -192,7 +215,7 @@ class Link:
         """
         from qrefit._check import Subject, judge  # It imports QAT, which a link otherwise does without.
 
-        with self._alone():
+        with self._naming_engines(), self._alone():
             subject = Subject(model, input_ids, collective=False)
             return judge(subject, self._manifest, self._roll_out(subject.prompts))
 
@@ -205,7 +228,6 @@ class Link:
             name = replica.endpoint.name
             if self._replicas[1:]:
                 name = f"engine {self._replicas.index(replica)} ({name})"
-            replica.reset()
             try:
                 return roll_out(
                     name, lambda fields: replica.call(terms | fields), replica.hello, replica.manifest, prompts
@@ -213,10 +235,14 @@ class Link:
             except SyncError as error:
                 raise SyncError(f"The check did not run on {name}: {error}") from None
 
-        with ThreadPoolExecutor(len(self._replicas), "qrefit-check") as pool:
-            # Servers run side by side. An engine in this process keeps the caller's thread, and so its GPU.
-            remote = {each: pool.submit(on, each) for each in self._replicas if isinstance(each.engine, str)}
-            return [remote[each].result() if each in remote else on(each) for each in self._replicas]
+        # Servers run side by side. An engine in this process keeps the caller's thread, and so its GPU.
+        servers = [each for each in self._replicas if isinstance(each.engine, str)]
+        remote = {each: in_background("qrefit-check", partial(on, each)) for each in servers}
+        try:
+            return [result_of(remote[each]) if each in remote else on(each) for each in self._replicas]
+        except Exception:
+            wait(remote.values())  # Or else their heartbeats would stand in for those of the link's next call.
+            raise
 
     def _ask_ranks(self, op: str) -> list[Message]:
         return [rank for replica in self._replicas for rank in replica.call({"op": op})["ranks"]]

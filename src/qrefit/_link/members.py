@@ -1,10 +1,12 @@
 """Finds out what each engine is, and checks that all sides mean the same tensors."""
 
+import warnings
 from collections.abc import Sequence
 from contextlib import ExitStack
 from typing import Any
 
 from qrefit._errors import QrefitError, RecipeError
+from qrefit._link.options import Options
 from qrefit._link.replica import Replica
 from qrefit._recipe import Recipe
 from qrefit._transaction import LocalEngine
@@ -12,9 +14,9 @@ from qrefit._transport.http import HttpEndpoint
 from qrefit._transport.wire import Endpoint
 
 
-def _endpoint(engine: Any, api_key: str | None) -> Endpoint:
+def _endpoint(engine: Any, options: Options) -> Endpoint:
     if isinstance(engine, str):
-        return HttpEndpoint(engine, api_key)
+        return HttpEndpoint(engine, options.api_key, options.lease_seconds)
     if isinstance(local := getattr(engine, "_qrefit", engine), LocalEngine):
         return local
     if hasattr(engine, "tokenizer_manager"):
@@ -26,10 +28,17 @@ def _endpoint(engine: Any, api_key: str | None) -> Endpoint:
     )
 
 
-def join(engine: Any, api_key: str | None, others: Sequence[Replica]) -> Replica:
+def join(engine: Any, options: Options, others: Sequence[Replica]) -> Replica:
     if any(other.engine is engine or (isinstance(engine, str) and other.engine == engine) for other in others):
         raise QrefitError("One engine is given twice. Give each once.")
-    return Replica(engine, _endpoint(engine, api_key))
+    replica = Replica(engine, _endpoint(engine, options), options.lease_seconds)
+    if not replica.hello.get("deadlines"):
+        warnings.warn(
+            f"{replica.endpoint.name} runs an older qrefit, which cannot keep to drain_seconds, and waits without end "
+            "for a rank that has stopped. Install this qrefit in its environment.",
+            stacklevel=4,
+        )
+    return replica
 
 
 def require_one_model(replicas: Sequence[Replica], recipe: Recipe | None = None) -> None:
@@ -47,14 +56,14 @@ def require_one_model(replicas: Sequence[Replica], recipe: Recipe | None = None)
         )
 
 
-def join_all(engine: Any, recipe: Recipe | None, api_key: str | None) -> list[Replica]:
+def join_all(engine: Any, recipe: Recipe | None, options: Options) -> list[Replica]:
     """`engine` is one, or a list."""
     if recipe is not None and not isinstance(recipe, Recipe):
         raise RecipeError(f"recipe is a {type(recipe).__name__}. Give a qrefit.Recipe; Recipe.load reads a file.")
     replicas: list[Replica] = []
     with ExitStack() as unless_joined:
         for each in engine if isinstance(engine, (list, tuple)) else [engine]:
-            replicas.append(join(each, api_key, replicas))
+            replicas.append(join(each, options, replicas))
             unless_joined.callback(replicas[-1].close)
         if not replicas:
             raise QrefitError("The list of engines is empty.")

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from qrefit._errors import RecipeError
-from qrefit._transaction.messages import IN_FLIGHT, MAX_LEASE_SECONDS, PLACES, is_count
+from qrefit._transaction.messages import IN_FLIGHT, MAX_LEASE_SECONDS, PLACES, is_count, is_limit
 from qrefit._transport.wire import Message
 
 
@@ -20,6 +20,7 @@ class Options:
     delta: bool
     transport: str
     lease_seconds: float
+    drain_seconds: float | None
     api_key: str | None = field(repr=False)
 
     def __post_init__(self) -> None:
@@ -38,6 +39,8 @@ class Options:
             raise RecipeError(f"bucket_bytes is {self.bucket_bytes!r}. Give a whole number of bytes, above 0.")
         if type(self.lease_seconds) not in (int, float) or not 0 < self.lease_seconds <= MAX_LEASE_SECONDS:
             raise RecipeError(f"lease_seconds is {self.lease_seconds!r}. Give 0 < seconds <= {MAX_LEASE_SECONDS}.")
+        if not is_limit(self.drain_seconds):
+            raise RecipeError(f"drain_seconds is {self.drain_seconds!r}. Give seconds above 0, or None for no limit.")
 
     def _require(self, name: str, choices: Sequence[str]) -> None:
         if getattr(self, name) not in choices:
@@ -46,4 +49,9 @@ class Options:
     def terms(self) -> Message:
         """What `begin` tells an engine."""
         rollback = self.rollback_on if self.on_failure == "rollback" else None
-        return {"rollback": rollback, "in_flight": self.in_flight, "lease": self.lease_seconds}
+        return {
+            "rollback": rollback,
+            "in_flight": self.in_flight,
+            "lease": self.lease_seconds,
+            "drain": self.drain_seconds,
+        }

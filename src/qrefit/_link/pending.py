@@ -17,6 +17,7 @@ class Pending(Future[SyncReport]):
         super().__init__()
         self._conclusions, self._trainer = [conclude], threading.get_ident()
         self.set_running_or_notify_cancel()
+        # No daemon, so a program that ends now still delivers its last weights.
         threading.Thread(target=self._run, args=(finish,), name="qrefit-sync").start()
 
     def _run(self, finish: Callable[[], SyncReport]) -> None:
@@ -29,12 +30,17 @@ class Pending(Future[SyncReport]):
             self.set_result(report)
 
     def settle(self) -> None:
-        """Waits, and concludes a sync that committed. An error belongs to whoever asks for the result."""
-        while self.exception() is None and self._conclusions:
+        """Waits, and concludes the sync. An error belongs to whoever asks for the result."""
+        super().exception()
+        while self._conclusions:
             self._conclusions.pop()()
 
-    def result(self, timeout: float | None = None) -> SyncReport:
-        report = super().result(timeout)
+    def exception(self, timeout: float | None = None) -> BaseException | None:
+        error = super().exception(timeout)
         if threading.get_ident() == self._trainer:
             self.settle()
-        return report
+        return error
+
+    def result(self, timeout: float | None = None) -> SyncReport:
+        self.exception(timeout)
+        return super().result()

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from typing import Any, NamedTuple
 
-from qrefit._errors import QrefitError, RecipeError
+from qrefit._errors import EngineStatus, QrefitError, RecipeError
 from qrefit._link.channel import GPU_BUCKET_BYTES, HOST_BUCKET_BYTES
 from qrefit._link.link import Link
 from qrefit._link.members import join_all
@@ -22,14 +22,14 @@ class _Offer(NamedTuple):
     """What a rank with engines tells the others."""
 
     bucket_bytes: int | None
-    versions: list[int | None]
+    engines: tuple[EngineStatus, ...]
     servers: list[tuple[str, str]]  # Host and URL, since `localhost` is another server on each host.
 
 
 def _offer(replicas: Sequence[Replica], bucket_bytes: int | None) -> _Offer:
     remote = [replica for replica in replicas if isinstance(replica.endpoint, HttpEndpoint)]
     servers = [(replica.hello["ranks"][0]["host"], replica.endpoint.name) for replica in remote]
-    return _Offer(bucket_bytes, [replica.hello["version"] for replica in replicas], servers)
+    return _Offer(bucket_bytes, tuple(replica.status for replica in replicas), servers)
 
 
 def _require_distinct(ranks: Ranks, offers: dict[int, _Offer]) -> None:
@@ -77,13 +77,14 @@ def _connect(
 ) -> Link:
     replicas: list[Replica] = []
     offer = None
-    with ranks.guard():
+    with ranks.guard(), ranks.away():
         options = settings()
         if engine is not None:
-            replicas = join_all(engine, recipe, options.api_key)
+            replicas = join_all(engine, recipe, options)
             for replica in replicas:
                 undo.callback(replica.close)
             offer = _offer(replicas, options.bucket_bytes)
+    ranks.meet()
     offers = {rank: each for rank, each in enumerate(ranks.agree(offer)) if each is not None}
     _require_distinct(ranks, offers)
     source = min(offers)
@@ -96,4 +97,4 @@ def _connect(
         sender = ShardedSender(manifest, ranks, list(offers), bucket_bytes)
         own = Link(replicas, options, sender) if replicas else None
     ranks.vote()
-    return ShardedLink(ranks, manifest, sender, own, [version for each in offers.values() for version in each.versions])
+    return ShardedLink(ranks, manifest, sender, own, {rank: each.engines for rank, each in offers.items()})

@@ -53,7 +53,8 @@ class Flow:
     def _end(self) -> None:
         if self._workspace is not None:
             self.midway = True
-            self._vote(False)
+            with self._ranks.together():
+                self._vote(False)
             self._stop()
 
     def _fill(self, buffer: torch.Tensor) -> Bucket:
@@ -70,8 +71,9 @@ class Flow:
 
     def _step(self, buffer: torch.Tensor | None) -> None:
         self.midway = True
-        if not all(self._round(round, buffer) for round in self._pending.pop()[1]):
-            self._stop()
+        with self._ranks.together():
+            if not all(self._round(round, buffer) for round in self._pending.pop()[1]):
+                self._stop()
         self.midway = False
 
     def _round(self, round: Round, buffer: torch.Tensor | None) -> bool:

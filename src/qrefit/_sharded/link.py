@@ -6,11 +6,11 @@ import uuid
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import contextmanager
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 from qrefit._check import CheckFailed, CheckReport, Subject, judge
-from qrefit._errors import QrefitError, SyncError
+from qrefit._errors import EngineStatus, QrefitError, SyncError
 from qrefit._link.agreement import Agreement
 from qrefit._link.link import Link
 from qrefit._link.pending import Pending
@@ -23,6 +23,16 @@ from qrefit._transaction.messages import is_count
 from qrefit._weights.handover import Handover
 
 _UNCHANGED = "Nothing changed."
+
+
+@dataclass(frozen=True)
+class _Outcome:
+    """How a call ended for one rank's engines: with its link's result, or with the text of its link's error."""
+
+    engines: tuple[EngineStatus, ...]
+    result: Any = None
+    refusal: str | None = None
+    committed: bool = False  # Whether any of them has taken the weights.
 
 
 def _error(halts: Sequence[Halted], text: str) -> BaseException:
@@ -39,13 +49,6 @@ def _since(started: float, report: SyncReport) -> SyncReport:
     return replace(report, seconds=seconds, phases=phases)
 
 
-def _awaited(started: float, outcome: Future[SyncReport] | str | None) -> SyncReport | str | None:
-    try:
-        return _since(started, outcome.result()) if isinstance(outcome, Future) else outcome
-    except Exception as error:
-        return str(error)
-
-
 def _combined(reports: Sequence[SyncReport]) -> SyncReport:
     return replace(
         max(reports, key=lambda report: report.seconds),
@@ -56,13 +59,15 @@ def _combined(reports: Sequence[SyncReport]) -> SyncReport:
 
 
 class ShardedLink(Link):
-    """`own` is this rank's link to its engines, if it has any. `versions` are what the engines of all ranks serve.
-
-    The *outcome* of a call on one rank is its link's result, the text of its link's error, or None.
-    """
+    """One rank's end. `own` is its link to its engines, if it has any, and `heard` tells of those of each rank."""
 
     def __init__(
-        self, ranks: Ranks, manifest: Manifest, sender: ShardedSender, own: Link | None, versions: Sequence[int | None]
+        self,
+        ranks: Ranks,
+        manifest: Manifest,
+        sender: ShardedSender,
+        own: Link | None,
+        heard: dict[int, tuple[EngineStatus, ...]],
     ) -> None:
         self._ranks, self._manifest, self._sharded, self._own = ranks, manifest, sender, own
         self._replicas = [] if own is None else own._replicas
@@ -70,10 +75,12 @@ class ShardedLink(Link):
         self._busy = threading.Lock()
         self._pending = None
         self._closed = False
-        self._note_versions(versions)
+        self._heard = heard
+        self._note_versions()
 
-    def _note_versions(self, versions: Sequence[int | None]) -> None:
+    def _note_versions(self) -> None:
         """Engines count their versions themselves. Once those of two ranks differ, the next sync names one for all."""
+        versions = [status.version for engines in self._heard.values() for status in engines]
         known = [version for version in versions if version is not None]
         self._next_version = max(known) + 1 if known and len(set(versions)) > 1 else None
 
@@ -90,6 +97,23 @@ class ShardedLink(Link):
         finally:
             self._busy.release()
 
+    def _own_engines(self) -> tuple[EngineStatus, ...]:
+        return tuple(replica.status for replica in self._replicas)
+
+    def _engines(self) -> tuple[EngineStatus, ...]:
+        heard = self._heard | {self._ranks.rank: self._own_engines()}
+        return tuple(status for rank in sorted(heard) for status in heard[rank])
+
+    def _require_same_call(self, call: str) -> None:
+        """A vote, in which the ranks also tell each other of engines that have joined or left."""
+        replies, halted = self._ranks.poll((call, self._own_engines()))
+        self._heard = {rank: engines for rank, (_, engines) in enumerate(replies)}
+        if halted is not None:
+            raise halted
+        calls = {rank: each for rank, (each, _) in enumerate(replies)}
+        if len(set(calls.values())) > 1:
+            raise Halted(f"All ranks must make the same call. {self._ranks.summary(calls)}")
+
     def _open(self, call: str, weights: Any, version: int | None = None) -> tuple[Flow, Handover]:
         ranks = self._ranks
         with ranks.guard():
@@ -99,36 +123,59 @@ class ShardedLink(Link):
                 raise SyncError(f"version is {version!r}. Give a whole number, 0 or more.")
             handover = self._agreement.open(weights, verify=call == "verify", groups=[ranks.group])
         try:
-            calls = ranks.agree(f"{call}()." if version is None else f"{call}(version={version}).")
-            if len(set(calls)) > 1:
-                raise Halted(f"All ranks must make the same call. {ranks.summary(dict(enumerate(calls)))}")
+            self._require_same_call(f"{call}()." if version is None else f"{call}(version={version}).")
             return self._sharded.open(handover), handover
         except Halted as halted:
             text = str(halted) if _UNCHANGED in str(halted) else f"{halted} {_UNCHANGED}"
             raise _error([halted], text) from halted.__cause__
 
-    def _send(self, flow: Flow, call: Callable[[Link], Any]) -> Any:
-        outcome = None
+    def _succeeded(self, result: Any) -> _Outcome:
+        return _Outcome(self._own_engines(), result, committed=isinstance(result, SyncReport))
+
+    def _refused(self, error: Exception, flow: Flow) -> _Outcome:
+        text = str(error).removeprefix(f"{flow.halted} ")
+        return _Outcome(self._own_engines(), refusal=text, committed=isinstance(error, SyncError) and error._committed)
+
+    def _send(self, flow: Flow, call: Callable[[Link], Any]) -> _Outcome:
+        # If the group fails from here on, nothing says what has become of the other ranks' engines.
+        self._heard = {
+            rank: tuple(EngineStatus(each.name, "unknown", None) for each in engines)
+            for rank, engines in self._heard.items()
+        }
+        outcome = _Outcome(self._own_engines())
         try:
             if self._own is not None:
-                outcome = call(self._own)
+                with self._ranks.away():
+                    outcome = self._succeeded(call(self._own))
         except BaseException as error:
             if flow.midway:
                 raise
             if isinstance(error, SyncError):
-                outcome = str(error).removeprefix(f"{flow.halted} ")
+                outcome = self._refused(error, flow)
             else:
                 self._ranks.fail(error)
+                outcome = _Outcome(self._own_engines())
         flow.finish()
+        self._ranks.meet()
         return outcome
 
-    def _results(self, outcomes: Mapping[int, Any], *halts: Halted | None) -> list[Any]:
+    def _awaited(self, outcome: _Outcome, flow: Flow, started: float) -> _Outcome:
+        """The outcome of a sync in the background, once it has one."""
+        if not isinstance(outcome.result, Future):
+            return outcome
+        try:
+            return self._succeeded(_since(started, outcome.result.result()))
+        except Exception as error:
+            return self._refused(error, flow)
+
+    def _results(self, outcomes: Mapping[int, _Outcome], *halts: Halted | None) -> list[Any]:
         """Those of the ranks that have engines, unless anything has failed."""
-        refusals = {rank: each for rank, each in outcomes.items() if isinstance(each, str)}
-        results = [each for rank, each in outcomes.items() if each is not None and rank not in refusals]
+        self._heard = {rank: each.engines for rank, each in outcomes.items()}
+        refusals = {rank: each.refusal for rank, each in outcomes.items() if each.refusal is not None}
+        results = [each.result for each in outcomes.values() if each.result is not None]
         versions = [each.version for each in results if isinstance(each, SyncReport)]
-        if versions:
-            self._note_versions([*versions, *[None] * len(refusals)])
+        if any(each.committed for each in outcomes.values()):
+            self._note_versions()
         causes = [halted for halted in halts if halted is not None]
         if not causes and not refusals:
             return results
@@ -138,11 +185,15 @@ class ShardedLink(Link):
             lines.append(f"The {whose} serve version {max(versions)}.")
         raise _error(causes, " ".join(filter(None, lines)))
 
-    def _conclude(self, outcome: Any, handover: Handover, *halts: Halted | None) -> list[Any]:
-        outcomes, late = self._ranks.poll(outcome)
-        if all(isinstance(outcomes[rank], SyncReport) for rank in self._sharded.receivers):
+    def _adopt_scales(self, outcomes: Mapping[int, _Outcome], handover: Handover) -> None:
+        if any(each.committed for each in outcomes.values()):
             self._agreement.commit(handover)
-        return self._results(dict(enumerate(outcomes)), *halts, late)
+
+    def _conclude(self, outcome: _Outcome, handover: Handover, *halts: Halted | None) -> list[Any]:
+        replies, late = self._ranks.poll(outcome)
+        outcomes = dict(enumerate(replies))
+        self._adopt_scales(outcomes, handover)
+        return self._results(outcomes, *halts, late)
 
     def _version(self, given: int | None) -> int | None:
         return self._next_version if given is None else given
@@ -150,7 +201,7 @@ class ShardedLink(Link):
     def sync(self, weights: Any, *, version: int | None = None) -> SyncReport:
         """As `Link.sync`, from every rank, each with its own part of the weights."""
         started = time.perf_counter()
-        with self._alone():
+        with self._naming_engines(), self._alone():
             flow, handover = self._open("sync", weights, version)
             outcome = self._send(flow, lambda own: _since(started, own.sync(flow, version=self._version(version))))
             return _combined(self._conclude(outcome, handover, flow.halted))
@@ -158,23 +209,30 @@ class ShardedLink(Link):
     def sync_async(self, weights: Any, *, version: int | None = None) -> Future[SyncReport]:
         """As `Link.sync_async`, from every rank. The future needs no collective, so any rank may wait for it or not."""
         started, ranks = time.perf_counter(), self._ranks
-        with self._alone():
+        with self._naming_engines(), self._alone():
             flow, handover = self._open("sync_async", weights, version)
-            outcome = self._send(flow, lambda own: own.sync_async(flow, version=self._version(version)))
+            sent = self._send(flow, lambda own: own.sync_async(flow, version=self._version(version)))
             topics, late = ranks.poll(uuid.uuid4().hex)
             if flow.halted or late:
-                self._conclude(_awaited(started, outcome), handover, flow.halted, late)
+                with ranks.away():
+                    outcome = self._awaited(sent, flow, started)
+                ranks.meet()
+                self._conclude(outcome, handover, flow.halted, late)
+            outcomes: dict[int, _Outcome] = {}
 
             def finish() -> SyncReport:
-                outcomes = ranks.post(topics[0], _awaited(started, outcome), self._sharded.receivers)
-                return _combined(self._results(outcomes))
+                with self._naming_engines():
+                    if isinstance(sent.result, Future):
+                        ranks.await_post(topics[0], sent.result)
+                    outcomes.update(ranks.post(topics[0], self._awaited(sent, flow, started), self._sharded.receivers))
+                    return _combined(self._results(outcomes))
 
-            self._pending = Pending(finish, lambda: self._agreement.commit(handover))
+            self._pending = Pending(finish, lambda: self._adopt_scales(outcomes, handover))
             return self._pending
 
     def verify(self, weights: Any) -> list[str]:
         """As `Link.verify`, from every rank."""
-        with self._alone():
+        with self._naming_engines(), self._alone():
             flow, handover = self._open("verify", weights)
             outcome = self._send(flow, lambda own: own.verify(flow))
             return sorted({name for names in self._conclude(outcome, handover, flow.halted) for name in names})
@@ -182,19 +240,19 @@ class ShardedLink(Link):
     def check(self, model: Any, input_ids: Any = None) -> CheckReport:
         """As `Link.check`, from every rank. All ranks run the tokens of all engines, since they run as one model."""
         ranks = self._ranks
-        with self._alone():
+        with self._naming_engines(), self._alone():
             try:
                 with ranks.guard():
                     if self._closed:
                         raise SyncError("This link is closed. Connect again.")
                     subject = Subject(model, input_ids, collective=True)
-                if len(set(calls := ranks.agree("check()."))) > 1:
-                    raise Halted(f"All ranks must make the same call. {ranks.summary(dict(enumerate(calls)))}")
+                self._require_same_call("check().")
                 own = []
-                with ranks.guard():
+                with ranks.guard(), ranks.away():
                     if self._own is not None:
                         named = self._own._roll_out(subject.prompts)
                         own = [replace(each, engine=f"{each.engine} of {ranks.name([ranks.rank])}") for each in named]
+                ranks.meet()
                 rollouts = [rollout for each in ranks.agree(own) for rollout in each]
                 verdict: CheckReport | CheckFailed | None = None
                 with ranks.guard():

@@ -2,6 +2,8 @@
 
 All that may fail on one rank alone runs under `guard`. The rank then goes on through the same collectives as the
 others, up to the next `vote` or `agree`, where all of them stop.
+
+A rank that waits for its engines is `away`, maybe beyond the group's timeout. The others wait for it in `meet`.
 """
 
 import pickle
@@ -9,7 +11,8 @@ import signal
 import threading
 import time
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, nullcontext
+from concurrent.futures import Future, wait
+from contextlib import contextmanager, nullcontext, suppress
 from typing import Any, NamedTuple
 
 import torch
@@ -19,6 +22,7 @@ from qrefit._errors import QrefitError, RecipeError, SyncError
 
 _NAMED_RANKS = 8
 _POLL_SECONDS = 0.02
+_SIGN_OF_LIFE_SECONDS = 0.25
 
 
 class Failure(NamedTuple):
@@ -67,6 +71,8 @@ class Ranks:
         self._global = dist.get_process_group_ranks(group)
         self._error: BaseException | None = None
         self._interrupts = self._told = 0
+        self._turn = threading.Lock()  # Held by whichever of this rank's threads may use the group.
+        self._meetings = 0
 
     def name(self, ranks: Sequence[int]) -> str:
         listed = ", ".join(str(self._global[rank]) for rank in ranks[:_NAMED_RANKS])
@@ -133,6 +139,52 @@ class Ranks:
                 "Check that every rank is alive and makes this call."
             ) from error
 
+    def _is_anyone_away(self, away: bool) -> bool:
+        ballot = torch.tensor([int(away)], device=self.device)
+        self.keep_largest(ballot)
+        with self._collective():
+            return bool(ballot.item())
+
+    @contextmanager
+    def away(self) -> Iterator[None]:
+        """While the block waits for an engine, a thread answers the other ranks' `meet`, so that it cannot time out.
+
+        Within the block the group may be used only under `together`. The next collective after it must be a `meet`.
+        """
+        back = threading.Event()
+
+        def stand_in() -> None:
+            seen = self._meetings
+            with suppress(SyncError):  # This rank's next collective fails in the same way.
+                while not back.wait(_SIGN_OF_LIFE_SECONDS):
+                    with self._turn:
+                        if seen == self._meetings and not back.is_set():
+                            self._is_anyone_away(True)
+                        seen = self._meetings
+
+        if self.size > 1:
+            threading.Thread(target=stand_in, name="qrefit-away", daemon=True).start()
+        try:
+            yield
+        finally:
+            back.set()
+
+    @contextmanager
+    def together(self) -> Iterator[None]:
+        """A collective call. The block runs once all ranks have come to it, and none is away meanwhile."""
+        with self._turn:
+            while self.size > 1 and self._is_anyone_away(False):
+                pass
+            try:
+                yield
+            finally:
+                self._meetings += 1
+
+    def meet(self) -> None:
+        """A collective call that waits for the ranks that are away, for as long as they live."""
+        with self.together():
+            pass
+
     def gather(self, value: Any) -> list[Any]:
         """Every rank's value."""
         values: list[Any] = [None] * self.size
@@ -146,22 +198,32 @@ class Ranks:
             dist.broadcast_object_list(values, self._global[source], self.group, self.device)
         return values[0]
 
+    def await_post(self, topic: str, future: Future[Any]) -> None:
+        """Waits for what this rank is to `post`, and shows the ranks that wait for that in turn that it lives."""
+        store: Any = self.group.get_group_store()
+        while not wait([future], _SIGN_OF_LIFE_SECONDS).done:
+            with self._collective():
+                store.add(f"qrefit/{topic}/signs", 1)
+
     def post(self, topic: str, value: Any, writers: Sequence[int]) -> dict[int, Any]:
         """The values of `writers`. They go through the group's store, so another thread may use the group meanwhile."""
         store: Any = self.group.get_group_store()
         keys = {rank: f"qrefit/{topic}/{rank}" for rank in writers}
-        deadline = time.monotonic() + store.timeout.total_seconds()
+        signs, seen, patience = f"qrefit/{topic}/signs", 0, store.timeout.total_seconds()
+        deadline = time.monotonic() + patience
         with self._collective():
             if self.rank in keys:
                 store.set(keys[self.rank], pickle.dumps(value))
             # A store's own wait would lock it against this process's other threads.
             while not store.check(list(keys.values())):
                 if time.monotonic() > deadline:
-                    raise RuntimeError(f"nothing was heard of the engines on {self.name(writers)}")
+                    if (count := store.add(signs, 0)) == seen:
+                        raise RuntimeError(f"nothing was heard of the engines on {self.name(writers)}")
+                    seen, deadline = count, time.monotonic() + patience
                 time.sleep(_POLL_SECONDS)
             values = {rank: pickle.loads(store.get(key)) for rank, key in keys.items()}
             if store.add(readers := f"qrefit/{topic}/readers", 1) == self.size:
-                for key in (*keys.values(), readers):
+                for key in (*keys.values(), readers, signs):
                     store.delete_key(key)
         return values
 

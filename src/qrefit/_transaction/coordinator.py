@@ -8,18 +8,23 @@ import logging
 import threading
 import time
 from collections.abc import Callable
-from dataclasses import dataclass, field
-from typing import Any, Protocol
+from contextlib import suppress
+from typing import TYPE_CHECKING, Any, Protocol
 
 from qrefit._errors import QrefitError, SyncError
 from qrefit._transaction.images import Images
-from qrefit._transaction.messages import checked
+from qrefit._transaction.messages import LEASE_SECONDS, Unanswered, checked
 from qrefit._transaction.scores import Scores
+from qrefit._transaction.transaction import GIVEN_UP, Transaction
 from qrefit._transport.wire import VERSION, Message
+
+if TYPE_CHECKING:
+    from qrefit._transaction.supervisor import Supervisor
 
 _log = logging.getLogger("qrefit")
 _REMEMBERED_ATTEMPTS = 64
-_GIVEN_UP = "The trainer gave this attempt up."
+# For a rank that runs and yet hangs. Nothing tells it from one that compiles kernels, so the limit is far off.
+_STEP_SECONDS = 3600
 
 
 class Host(Protocol):
@@ -32,7 +37,10 @@ class Host(Protocol):
         """On return no forward pass runs, and none starts before `resume`. A long wait is to call `check` often."""
 
     def resume(self) -> None:
-        """Undoes `pause`, whether or not that returned, but not a pause of the user's."""
+        """Undoes `pause`, whether or not that returned, but not a pause of the user's.
+
+        If it raises, requests may still be held, unless the engine is blocked.
+        """
 
     def publish(self, version: int | None, blocked: str | None) -> None:
         """Sets what replies report. While `blocked` gives a reason, every request must fail with it."""
@@ -44,36 +52,18 @@ class Host(Protocol):
         """Runs the prompts as ordinary requests. Raises TimeoutError if they have not ended after `seconds`."""
 
 
-@dataclass(slots=True)
-class _Attempt:
-    begin: Message
-    renewed: float = field(default_factory=time.monotonic)
-    paused_at: float | None = None
-    replies: dict[object, Message] = field(default_factory=dict)
-    buckets: int = 0
-    from_image: bool = False  # A rollback rebuilds from the image, and not from a copy of live storage.
-    image: str | None = None  # The digest of the image that it commits.
-    interrupted: bool = False
-    outcome: Message | None = None
-    over: threading.Event = field(default_factory=threading.Event)
-
-    def check(self) -> None:
-        """Raises if the trainer no longer waits for this attempt."""
-        if self.interrupted:
-            raise SyncError(_GIVEN_UP)
-        if time.monotonic() >= self.renewed + self.begin["lease"]:
-            _log.warning("The trainer has been silent for %g s, so its sync is abandoned.", self.begin["lease"])
-            raise SyncError(f"The trainer was silent for {self.begin['lease']:g} s, so its lease ended.")
-
-
 class Coordinator:
-    """`blocked` is the reason why the engine starts without weights, if it does."""
+    """Answers a link's messages for one engine.
 
-    def __init__(self, host: Host, *, blocked: str | None = None) -> None:
-        self._host = host
+    `blocked` is the reason why the engine starts without weights, if it does. An engine whose ranks are other processes
+    has a `supervisor`. Without one, each step runs in the thread that brings its message.
+    """
+
+    def __init__(self, host: Host, *, blocked: str | None = None, supervisor: "Supervisor | None" = None) -> None:
+        self._host, self._supervisor = host, supervisor
         self._lock = threading.RLock()
-        self._attempts: dict[str, _Attempt] = {}
-        self._open: _Attempt | None = None
+        self._attempts: dict[str, Transaction] = {}
+        self._open: Transaction | None = None
         self._members: list[Message] = []
         self._images = Images(self._ranks)
         self._wakes_as: int | None = None  # The version that the image can bring back after a sleep.
@@ -91,16 +81,42 @@ class Coordinator:
             if message["op"] in ("heartbeat", "interrupt"):  # They must not wait behind a long drain.
                 self._renew(message)
                 return {"qrefit": VERSION}
-            if message["op"] == "score":  # Its requests wait for a sync as others do, so it must not hold the lock.
-                return {"qrefit": VERSION, **self._score(message)}
-            with self._lock:
-                try:
-                    reply = self._dispatch(message, payload)
-                finally:
-                    self._renew(message)
+            reply = self._supervised(message, payload)
         except QrefitError as error:
             reply = {"error": str(error)}
         return {"qrefit": VERSION, **self._status(), **reply}
+
+    def _supervised(self, message: Message, payload: Any) -> Message:
+        """If the ranks do not answer, the trainer is told so at once. The attempt is undone when they do."""
+        refused = threading.Event()
+        if self._supervisor is None:
+            return self._step(message, payload, refused)
+        attempt = self._attempts.get(message.get("attempt", ""))
+        lease = message["lease"] or (attempt.begin["lease"] if attempt else LEASE_SECONDS)
+        limit = _STEP_SECONDS + (attempt.drain_seconds if attempt and attempt.paused_at is None else 0)
+        try:
+            return self._supervisor.run(lambda: self._step(message, payload, refused), lease, limit)
+        except Unanswered as error:
+            refused.set()
+            _log.warning("%s", error)
+            reply = {"error": str(error), "state": "unknown", "version": None}
+            attempt = self._attempts.get(message.get("attempt", ""))
+            if attempt and "committed" in (outcome := attempt.abandon(str(error)) or {}):
+                reply |= dict.fromkeys(("committed", "version"), outcome["committed"])
+            return reply
+
+    def _step(self, message: Message, payload: Any, refused: threading.Event) -> Message:
+        if message["op"] == "score":  # Its requests wait for a sync as others do, so it must not hold the lock.
+            return self._score(message)
+        with self._lock:
+            try:
+                return {} if refused.is_set() else self._dispatch(message, payload)
+            finally:
+                self._renew(message)
+
+    def drain_check(self) -> Callable[[], None]:
+        """For a host that waits for requests within `ranks`. It is what `pause` gets, while an attempt is open."""
+        return self._open.drain_check() if self._open else lambda: None
 
     def _status(self) -> Message:
         state = "updating" if self._open and self._open.paused_at else "blocked" if self.blocked else "serving"
@@ -127,7 +143,12 @@ class Coordinator:
                 attempt.interrupted = True
 
     def _ranks(self, message: Message, payload: Any = b"") -> list[Message]:
-        replies = self._host.ranks(message, payload)
+        try:
+            replies = self._host.ranks(message, payload)
+        except QrefitError:
+            raise
+        except Exception as error:
+            raise SyncError(f"The engine's ranks failed at `{message['op']}`: {error!r}. See its log.") from error
         for rank, reply in enumerate(replies):
             if "error" in reply:
                 raise SyncError(f"On rank {rank}: {reply['error']}" if len(replies) > 1 else reply["error"])
@@ -152,6 +173,8 @@ class Coordinator:
         if attempt.outcome is None and key not in attempt.replies:
             try:
                 attempt.replies[key] = getattr(self, f"_{op}")(attempt, message, payload)
+                if attempt.outcome is None:
+                    attempt.require_awaited()
             except BaseException as error:
                 known = isinstance(error, QrefitError)
                 self._fail(attempt, str(error) if known else f"The engine failed at `{op}`: {error!r}.")
@@ -164,7 +187,10 @@ class Coordinator:
         if len({rank["digest"] for rank in ranks}) != 1:
             raise SyncError("The engine's ranks have different manifests. Install the same packages on every host.")
         self._members, self.max_payload = ranks, ranks[0]["max_payload"]
-        return description | {"ranks": ranks, "manifest": self._ranks({"op": "manifest"})[0]["manifest"]}
+        if self._supervisor is not None:
+            self._supervisor.meet(ranks)
+        manifest = self._ranks({"op": "manifest"})[0]["manifest"]
+        return description | {"ranks": ranks, "manifest": manifest, "deadlines": True}
 
     def _start(self, begin: Message) -> None:
         if begin["verify"] and begin["image"]:
@@ -175,14 +201,18 @@ class Coordinator:
             raise SyncError("The engine's weights are released. Resume its `weights` memory first.")
         if self._open and begin["verify"] and not self._open.begin["verify"]:
             raise SyncError("A sync is in progress. Verify after it.")
+        attempt = Transaction(begin)
+        # An engine that was stopped finds the messages of several attempts waiting, in no certain order.
+        if any(attempt.precedes(other) for other in self._attempts.values()):
+            raise SyncError(GIVEN_UP)
         if self._open:
             self._fail(self._open, "A newer attempt took this one's place.")
-        self._open = self._attempts[begin["attempt"]] = _Attempt(begin)
+        self._open = self._attempts[begin["attempt"]] = attempt
         while len(self._attempts) > _REMEMBERED_ATTEMPTS:
             del self._attempts[next(iter(self._attempts))]
         threading.Thread(target=self._watch, args=(self._open,), name="qrefit-lease", daemon=True).start()
 
-    def _watch(self, attempt: _Attempt) -> None:
+    def _watch(self, attempt: Transaction) -> None:
         lease = attempt.begin["lease"]
         while not attempt.over.wait(attempt.renewed + lease - time.monotonic()):
             with self._lock:
@@ -191,9 +221,16 @@ class Coordinator:
                         attempt.check()
                 except SyncError as error:
                     self._fail(attempt, str(error))
-                    self._host.ranks({"op": "detach", "token": attempt.begin["token"]})
+                    self._tidy({"op": "detach", "token": attempt.begin["token"]})
 
-    def _begin(self, attempt: _Attempt, message: Message, payload: Any) -> Message:
+    def _tidy(self, message: Message) -> None:
+        """For a step that only frees memory. Its failure changes nothing about what is served."""
+        try:
+            self._ranks(message)
+        except SyncError as error:
+            _log.warning("The engine could not free what a sync has used. %s", error)
+
+    def _begin(self, attempt: Transaction, message: Message, payload: Any) -> Message:
         # A blocked engine has nothing worth restoring.
         rollback = None if self.blocked or message["verify"] else message["rollback"]
         if message["image"]:
@@ -213,18 +250,19 @@ class Coordinator:
             "base": self._images.digest,
         }
 
-    def _admit(self, attempt: _Attempt, message: Message) -> None:
+    def _admit(self, attempt: Transaction, message: Message) -> None:
         if (message["op"] == "chunk") != bool(attempt.begin["image"]):
             raise SyncError("Buckets and chunks of an image cannot be mixed in one attempt.")
         attempt.begin["token"] = message["token"] or attempt.begin["token"]
 
-    def _rebuild(self, attempt: _Attempt, message: Message, payload: Any = b"") -> Message:
+    def _rebuild(self, attempt: Transaction, message: Message, payload: Any = b"") -> Message:
         started = time.perf_counter()
         self._pause(attempt)
         drained = time.perf_counter() - started
+        attempt.require_awaited()  # Or else the trainer has filled the buffer anew.
         return {"drain": drained, "rebuild": max(rank["seconds"] for rank in self._ranks(message, payload))}
 
-    def _bucket(self, attempt: _Attempt, message: Message, payload: Any) -> Message:
+    def _bucket(self, attempt: Transaction, message: Message, payload: Any) -> Message:
         # The pause starts only here: until then the trainer may still find a mistake, and serving is not disturbed.
         self._admit(attempt, message)
         if message["number"] != attempt.buckets:
@@ -232,17 +270,17 @@ class Coordinator:
         attempt.buckets += 1
         return self._rebuild(attempt, message, payload)
 
-    def _chunk(self, attempt: _Attempt, message: Message, payload: Any) -> Message:
+    def _chunk(self, attempt: Transaction, message: Message, payload: Any) -> Message:
         self._admit(attempt, message)
         self._images.receive(message, payload)
         return {}
 
-    def _pause(self, attempt: _Attempt) -> None:
+    def _pause(self, attempt: Transaction) -> None:
         if attempt.paused_at is None and not attempt.begin["verify"]:
             attempt.paused_at = time.perf_counter()
-            self._host.pause(attempt.begin["in_flight"], attempt.check)
+            self._host.pause(attempt.begin["in_flight"], attempt.drain_check())
 
-    def _commit(self, attempt: _Attempt, message: Message, payload: Any) -> Message:
+    def _commit(self, attempt: Transaction, message: Message, payload: Any) -> Message:
         times = {}
         if attempt.begin["image"]:
             changed = self._images.seal(message["image"])
@@ -251,15 +289,16 @@ class Coordinator:
         self._pause(attempt)
         ranks = self._ranks(attempt.begin | {"op": "vote"})
         outcome = {key: sorted({each for rank in ranks for each in rank[key]}) for key in ("differing", "notices")}
-        if attempt.begin["verify"]:
-            return self._close(attempt, outcome)
-        attempt.image = message["image"] if attempt.begin["image"] else None
-        return self._close(attempt, {"committed": message["version"], **outcome, **times})
+        if not attempt.begin["verify"]:
+            attempt.image = message["image"] if attempt.begin["image"] else None
+            outcome = {"committed": message["version"], **outcome, **times}
+        attempt.succeed(outcome)
+        return self._close(attempt, outcome)
 
-    def _abort(self, attempt: _Attempt, message: Message, payload: Any) -> Message:
-        raise SyncError(_GIVEN_UP)
+    def _abort(self, attempt: Transaction, message: Message, payload: Any) -> Message:
+        raise SyncError(GIVEN_UP)
 
-    def _fail(self, attempt: _Attempt, reason: str) -> None:
+    def _fail(self, attempt: Transaction, reason: str) -> None:
         if attempt.outcome is None:
             whole = attempt.paused_at is None
             try:
@@ -272,11 +311,26 @@ class Coordinator:
             finally:
                 # Whatever interrupts the rollback, a mixture must not be served.
                 if not whole:
-                    self.version, self.blocked = None, f"A sync failed half-way. {reason}"
-                    self._host.publish(self.version, self.blocked)
+                    self._block(f"A sync failed half-way. {reason}")
         self._close(attempt, attempt.outcome or {"error": reason})
 
-    def _close(self, attempt: _Attempt, outcome: Message) -> Message:
+    def _block(self, reason: str) -> None:
+        self.version, self.blocked = None, reason
+        self._host.publish(None, reason)
+
+    def _resume(self, attempt: Transaction, outcome: Message) -> Message:
+        """Returns the outcome. If the engine cannot go on, that is a failure, and requests get an error."""
+        try:
+            self._host.resume()
+        except Exception as error:
+            reason = f"The engine could not resume: {error if isinstance(error, QrefitError) else repr(error)}"
+            attempt.outcome = outcome = {"error": f"{outcome.get('error', '')} {reason}".lstrip()}
+            self._block(reason)
+            with suppress(Exception):
+                self._host.resume()  # It lets the requests that wait come to their error.
+        return outcome
+
+    def _close(self, attempt: Transaction, outcome: Message) -> Message:
         """Setting the outcome decides the attempt. If the rest is interrupted, `_fail` repeats it."""
         attempt.outcome, attempt.replies, self._open = outcome, {}, None
         if "committed" in outcome:
@@ -285,11 +339,11 @@ class Coordinator:
             self._host.publish(self.version, None)
         attempt.over.set()
         if attempt.paused_at is not None:
-            self._host.resume()
+            outcome = self._resume(attempt, outcome)
             outcome["pause_seconds"] = time.perf_counter() - attempt.paused_at
         if self._images.digest is None:
             self._images.drop()
-        self._host.ranks({"op": "end"})
+        self._tidy({"op": "end"})
         return outcome
 
     def sleep(self, release: Callable[[], None], wipes: bool) -> None:
@@ -310,8 +364,7 @@ class Coordinator:
                 raise
             if wipes:
                 self._wakes_as = self.version
-                self.version, self.blocked = None, "Its weights were released."
-                self._host.publish(self.version, self.blocked)
+                self._block("Its weights were released.")
 
     def wake(self) -> None:
         """Call once the memory is back. An engine that holds an image restores its weights from it."""
@@ -326,4 +379,4 @@ class Coordinator:
                 else:
                     self.version, self.blocked = version, None
                 self._host.publish(self.version, self.blocked)
-                self._host.ranks({"op": "end"})
+                self._tidy({"op": "end"})

@@ -86,7 +86,7 @@ class LocalEngine:
         if self._closed_for is not None or message["op"] not in ("begin", "bucket", "census", "sleep"):
             return [self._rank.handle(message, payload)]
         try:
-            self.pause("continue", lambda: None)
+            self.pause("continue", self.coordinator.drain_check())
             return [self._rank.handle(message, payload)]
         finally:
             self.resume()

@@ -1,5 +1,6 @@
 """What each message to the coordinator must hold. They come from a network, so nothing else is let through."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -9,9 +10,14 @@ from qrefit._transport.wire import Message
 
 IN_FLIGHT = ("drain", "abort", "continue")
 PLACES = ("auto", "gpu", "host")
+LEASE_SECONDS = 60
 MAX_LEASE_SECONDS = 3600
 
 Check = Callable[[Any], bool]
+
+
+class Unanswered(SyncError):
+    """The engine's ranks owe a reply that is no longer waited for."""
 
 
 def _text(value: Any) -> bool:
@@ -30,10 +36,15 @@ def _seconds(value: Any) -> bool:
     return type(value) in (int, float) and 0 < value <= MAX_LEASE_SECONDS
 
 
+def is_limit(value: Any) -> bool:
+    return value is None or (type(value) in (int, float) and 0 < value < math.inf)
+
+
 def _runs(value: Any) -> bool:
     return isinstance(value, (list, tuple)) and all(isinstance(run, (list, tuple)) for run in value)
 
 
+_IN_ANY: dict[str, Check] = {"lease": lambda value: value is None or _seconds(value)}
 _FIELDS: dict[str, dict[str, Check]] = {
     "hello": {},
     "census": {},
@@ -66,6 +77,9 @@ _FIELDS: dict[str, dict[str, Check]] = {
         "rollback": lambda value: value is None or value in PLACES,
         "in_flight": lambda value: value in IN_FLIGHT,
         "lease": _seconds,
+        "drain": is_limit,
+        "link": _text_or_none,
+        "turn": lambda value: value is None or is_count(value),
         "image": lambda value: value is None or value in PLACES,
     },
     "bucket": {
@@ -95,7 +109,8 @@ def checked(message: Message) -> Message:
     op = message.get("op")
     if not isinstance(op, str) or op not in _FIELDS:
         raise SyncError(f"The engine knows no message {str(op)[:40]!r}. Install one qrefit on both sides.")
-    for field, check in _FIELDS[op].items():
+    fields = _IN_ANY | _FIELDS[op]
+    for field, check in fields.items():
         if not check(message.get(field)):
             raise SyncError(f"The message `{op}` has no valid `{field}`.")
-    return {field: message.get(field) for field in ("op", *_FIELDS[op])}
+    return {field: message.get(field) for field in ("op", *fields)}

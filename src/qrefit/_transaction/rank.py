@@ -55,7 +55,7 @@ class Rank:
         manifest = self.receiver.manifest
         # The most that one bucket can need: all of the model, with each member aligned as a run of its own.
         limit = sum(entry.nbytes(1) * entry.count for entry in manifest.entries)
-        place = {"id": self._id, "device": self.receiver.device.type, "host": host_id()}
+        place = {"id": self._id, "device": self.receiver.device.type, "host": host_id(), "pid": os.getpid()}
         return {"digest": manifest.digest, "max_payload": limit, **place}
 
     def _on_manifest(self, message: Message) -> Message:

@@ -3,18 +3,26 @@
 The group is known to no default group, so it can be given up and formed again when an engine dies or joins.
 """
 
+import concurrent.futures
 import contextlib
 import os
 import secrets
 import socket
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from datetime import timedelta
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
 
+from qrefit._transport.threads import in_background
 from qrefit._transport.wire import Message
+
+T = TypeVar("T")
+
+# As multiples of the group's timeout. The first is above 1, since a back end's own error says more than ours.
+_CALL_TIMEOUTS = 1.25
+_ABORT_TIMEOUTS = 0.125
 
 
 def _address_towards(host: str) -> str:
@@ -33,6 +41,18 @@ def _as_os_error() -> Iterator[None]:
         raise OSError(str(error).partition("\n")[0]) from None
 
 
+def _within(seconds: float, work: Callable[[], T]) -> T:
+    """Leaves `work` behind if it takes longer.
+
+    A group's timeout does not cover NCCL's first connection, nor a store whose server accepts and then says nothing.
+    """
+    future = in_background("qrefit-broadcast", work)
+    if not concurrent.futures.wait([future], seconds).done:
+        raise OSError(f"a member of the group did not take part within {seconds:g} s")
+    with _as_os_error():
+        return future.result()
+
+
 @contextlib.contextmanager
 def _nccl_errors_raise() -> Iterator[None]:
     """By default a failed NCCL call ends the process. A group reads this setting when it is made."""
@@ -45,33 +65,46 @@ def _nccl_errors_raise() -> Iterator[None]:
         os.environ.update({name: before[name]} if name in before else {})
 
 
+def _new_backend(store: Any, offer: Message, rank: int) -> Any:
+    timeout, store = timedelta(seconds=offer["timeout"]), dist.PrefixStore(offer["token"], store)
+    backends: Any = dist
+    if offer["backend"] == "nccl":
+        options = backends.ProcessGroupNCCL.Options()
+        options._timeout = timeout
+        with _nccl_errors_raise():
+            return backends.ProcessGroupNCCL(store, rank, offer["world"], options)
+    options = backends.ProcessGroupGloo._Options()
+    options._timeout = timeout
+    options._devices = [backends.ProcessGroupGloo.create_device(hostname=_address_towards(offer["address"]))]
+    return backends.ProcessGroupGloo(store, rank, offer["world"], options)
+
+
 class _Group:
-    def __init__(self) -> None:
+    """One end of a group. No call outlasts `timeout` by much, whatever the other ends do."""
+
+    def __init__(self, timeout: float) -> None:
+        self._timeout = timeout
         self._backend: Any = None
 
-    def _join(self, store: Any, offer: Message, rank: int) -> None:
-        timeout, store = timedelta(seconds=offer["timeout"]), dist.PrefixStore(offer["token"], store)
-        backends: Any = dist
-        if offer["backend"] == "nccl":
-            options = backends.ProcessGroupNCCL.Options()
-            options._timeout = timeout
-            with _nccl_errors_raise():
-                self._backend = backends.ProcessGroupNCCL(store, rank, offer["world"], options)
-        else:
-            options = backends.ProcessGroupGloo._Options()
-            options._timeout = timeout
-            options._devices = [backends.ProcessGroupGloo.create_device(hostname=_address_towards(offer["address"]))]
-            self._backend = backends.ProcessGroupGloo(store, rank, offer["world"], options)
+    def _join(self, store: Callable[[], Any], offer: Message, rank: int) -> None:
+        self._backend = _within(_CALL_TIMEOUTS * self._timeout, lambda: _new_backend(store(), offer, rank))
 
     def _broadcast(self, tensor: torch.Tensor) -> None:
         """After a failure the group is closed, which tells the members that are still waiting on this one."""
-        if self._backend is None:
+        if (backend := self._backend) is None:
             raise OSError("the group was given up")
+        stream = torch.cuda.current_stream(tensor.device) if tensor.is_cuda else None
+
+        def take_part() -> None:
+            if stream is not None:  # A new thread starts on the first GPU.
+                torch.cuda.set_device(tensor.device)
+                torch.cuda.set_stream(stream)
+            backend.broadcast([tensor]).wait()
+            if stream is not None:
+                stream.synchronize()
+
         try:
-            with _as_os_error():
-                self._backend.broadcast([tensor]).wait()
-                if tensor.is_cuda:
-                    torch.cuda.current_stream(tensor.device).synchronize()
+            _within(_CALL_TIMEOUTS * self._timeout, take_part)
         except BaseException:
             self.close()
             raise
@@ -79,14 +112,15 @@ class _Group:
     def close(self) -> None:
         backend, self._backend = self._backend, None
         if backend is not None:
-            backend.abort()
+            with contextlib.suppress(OSError):
+                _within(_ABORT_TIMEOUTS * self._timeout, backend.abort)
 
 
 class Root(_Group):
     """The trainer's end. Its store listens only on the address that leads to `engine_host`."""
 
     def __init__(self, engine_host: str, buffer: torch.Tensor, world: int, timeout: float) -> None:
-        super().__init__()
+        super().__init__(timeout)
         address = _address_towards(engine_host)
         listener = socket.create_server((address, 0), family=socket.AF_INET6 if ":" in address else socket.AF_INET)
         port, self.token = listener.getsockname()[1], secrets.token_hex(16)
@@ -98,8 +132,8 @@ class Root(_Group):
             )
 
     def join(self) -> None:
-        with _as_os_error():
-            self._join(self._store, self.offer, 0)
+        store = self._store
+        self._join(lambda: store, self.offer, 0)
 
     def send(self, bucket: torch.Tensor) -> None:
         self._broadcast(bucket)
@@ -113,12 +147,11 @@ class Member(_Group):
     """One rank's end. A bucket is rebuilt before the next is received, so one buffer is enough."""
 
     def __init__(self, offer: Message, rank: int, device: torch.device) -> None:
-        super().__init__()
+        super().__init__(offer["timeout"])
         buffer = torch.empty(offer["size"], dtype=torch.uint8, device=device if offer["backend"] == "nccl" else "cpu")
         self.tensors = [buffer, buffer]
-        with _as_os_error():
-            timeout = timedelta(seconds=offer["timeout"])
-            self._join(dist.TCPStore(offer["address"], offer["port"], timeout=timeout), offer, rank)
+        timeout = timedelta(seconds=offer["timeout"])
+        self._join(lambda: dist.TCPStore(offer["address"], offer["port"], timeout=timeout), offer, rank)
 
     def receive(self, nbytes: int) -> None:
         self._broadcast(self.tensors[0][:nbytes])

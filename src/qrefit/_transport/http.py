@@ -21,7 +21,8 @@ _KEEPALIVE = {"TCP_KEEPIDLE": 30, "TCP_KEEPINTVL": 10, "TCP_KEEPCNT": 3}
 class HttpEndpoint:
     """Keeps its connections open. Proxy settings are not used: weights go straight to the engine."""
 
-    def __init__(self, url: str, api_key: str | None) -> None:
+    def __init__(self, url: str, api_key: str | None, lease: float) -> None:
+        self._connect_seconds = min(_CONNECT_SECONDS, lease / 2)  # `sever` cannot end a wait for a connection.
         try:
             parts = urlsplit(url.strip())
             valid, self._port = parts.scheme in ("http", "https") and not parts.username, parts.port
@@ -49,7 +50,7 @@ class HttpEndpoint:
                 if not poll.poll(0):  # An idle connection is readable only once the server has closed it.
                     return connection
                 connection.close()
-        connection = self._type(self._host, self._port, timeout=_CONNECT_SECONDS)
+        connection = self._type(self._host, self._port, timeout=self._connect_seconds)
         connection.connect()
         connection.sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
         for option, value in _KEEPALIVE.items():

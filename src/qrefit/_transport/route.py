@@ -8,6 +8,7 @@ from contextlib import suppress
 from typing import Any
 
 from qrefit._errors import SyncError
+from qrefit._transport.threads import in_background
 from qrefit._transport.wire import HEADER_BYTES, VERSION, Message, frame_size, unframe
 
 
@@ -49,6 +50,7 @@ async def respond(request: Any, coordinator: Any, keys: Sequence[str], *, open_t
         return JSONResponse({"error": "Forbidden"}, 403)
     try:
         body = await _read(request, coordinator.max_payload)
-        return JSONResponse(await asyncio.get_running_loop().run_in_executor(None, answer, body))
+        # Not on the loop's few threads, where a heartbeat could queue behind messages that wait for a drain.
+        return JSONResponse(await asyncio.wrap_future(in_background("qrefit-route", lambda: answer(body))))
     except (SyncError, ClientDisconnect) as error:
         return JSONResponse({"qrefit": VERSION, "error": str(error)}, 400, {"Connection": "close"})

@@ -3,6 +3,7 @@
 import os
 from pathlib import Path
 
+import qrefit_test_strikes
 import torch
 
 
@@ -12,6 +13,7 @@ def register():
     from qrefit._receiver import layer
     from qrefit.engines.sglang._plugin import worker
 
+    qrefit_test_strikes.plant(os.environ["QREFIT_TEST_FAULTS"], torch.distributed.get_rank)
     refit = layer.Layer.refit
 
     def failing_refit(self, image):

@@ -11,6 +11,7 @@ from typing import Any, Protocol, TypeVar
 from qrefit._errors import EngineBlocked
 from qrefit._transaction import Coordinator
 from qrefit._transaction.scores import Scores
+from qrefit._transaction.supervisor import Supervisor
 from qrefit._transport.wire import Message
 
 T = TypeVar("T")
@@ -47,7 +48,7 @@ class Front:
         self._entering = 0
         self._blocked: str | None = None
         self._version: int | None = None
-        self.coordinator = Coordinator(self)
+        self.coordinator = Coordinator(self, supervisor=Supervisor())
 
     async def admit(self, enter: Callable[[], Awaitable[T]]) -> T:
         """Has a request `enter` the scheduler, once no sync is in progress."""
@@ -70,10 +71,10 @@ class Front:
         await self._client.pause(in_flight)
 
     async def _resume(self) -> None:
-        try:
-            await self._client.resume(self._version)
-        finally:
+        if self._blocked:  # Requests get their error, whether or not the scheduler goes on.
             self._open.set()
+        await self._client.resume(self._version)
+        self._open.set()
 
     def _run(self, coroutine: Coroutine[Any, Any, T]) -> T:
         return asyncio.run_coroutine_threadsafe(coroutine, self._loop).result()

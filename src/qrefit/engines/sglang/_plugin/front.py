@@ -6,12 +6,15 @@ The coordinator runs in threads. All else here runs on SGLang's event loop.
 import asyncio
 import concurrent.futures
 import json
-from collections.abc import Awaitable, Callable, Coroutine
+import threading
+from collections.abc import AsyncGenerator, Awaitable, Callable, Coroutine
+from contextlib import aclosing, suppress
 from typing import Any, TypeVar
 
 from qrefit._errors import EngineBlocked, SyncError
 from qrefit._transaction import Coordinator
 from qrefit._transaction.scores import Scores
+from qrefit._transaction.supervisor import Supervisor
 from qrefit._transport.wire import Message
 from qrefit.engines.sglang._plugin import internals, scoring
 from qrefit.engines.sglang._settings import Settings
@@ -45,23 +48,30 @@ class Front:
         self._running = asyncio.Event()
         self._running.set()
         self._user_suspends = False
+        self._unread = 0  # Requests whose last reply so far their client has not taken.
+        self._driving = threading.Lock()
         self._blocked: str | None = None
         self._version: int | None = None
-        dummy = server_args.load_format == "dummy"
-        self.coordinator = Coordinator(self, blocked="It started on dummy weights." if dummy else None)
+        blocked = "It started on dummy weights." if server_args.load_format == "dummy" else None
+        self.coordinator = Coordinator(self, blocked=blocked, supervisor=Supervisor(self._wait))
         tokenizer._qrefit_front = self
+
+    def _wait(self, step: concurrent.futures.Future[Any], seconds: float) -> None:
+        """The loop of an `sglang.Engine` runs only during a call, so the caller that waits for a step runs it."""
+        assert self.loop is not None
+        if self.loop.is_running() or not self._driving.acquire(blocking=False):
+            concurrent.futures.wait([step], seconds)
+            return
+        try:
+            self.loop.run_until_complete(_until_done(step, seconds))
+        finally:
+            self._driving.release()
 
     # The coordinator's `Host`.
 
     def _run(self, coroutine: Coroutine[Any, Any, T]) -> T:
         assert self.loop is not None
-        future = asyncio.run_coroutine_threadsafe(coroutine, self.loop)
-        while not future.done():
-            if self.loop.is_running():
-                concurrent.futures.wait([future], _POLL_SECONDS)
-            else:  # The loop of an `sglang.Engine` runs only during a call.
-                self.loop.run_until_complete(asyncio.wait([asyncio.wrap_future(future, loop=self.loop)]))
-        return future.result()
+        return asyncio.run_coroutine_threadsafe(coroutine, self.loop).result()
 
     async def _ask(self, message: Message, payload: Any = b"") -> list[Message]:
         parts = [json.dumps(message).encode(), bytes(payload)]
@@ -99,6 +109,10 @@ class Front:
         self._running.clear()
         await self._require({"op": "suspend"})
 
+    def _is_drained(self) -> bool:
+        """Whether all that still hold the reader lock have ended, and wait only for their clients to read on."""
+        return internals.readers(self._tokenizer) <= self._unread and not internals.is_generating(self._tokenizer)
+
     async def _pause(self, in_flight: str, check: Callable[[], None]) -> None:
         if in_flight != "continue":
             # From here on new requests queue behind the lock, as they do for a stock update.
@@ -106,7 +120,7 @@ class Front:
             await asyncio.wait([writer], timeout=0)
             if in_flight == "abort" and not writer.done() and self._user_suspends:
                 await self._require({"op": "suspend"})  # A request that is paused in place cannot end.
-            while not writer.done():
+            while not writer.done() and not self._is_drained():
                 check()
                 if in_flight == "abort":
                     self._tokenizer.abort_request(abort_all=True)
@@ -119,24 +133,41 @@ class Front:
         await self._suspend()
 
     async def _resume(self) -> None:
-        lock, writer, self._writer = self._tokenizer.model_update_lock, self._writer, None
         try:
-            if self._blocked and writer is None:
+            if self._blocked and self._writer is None:
                 # Suspended requests must not go on under a mixture. Those at the gate fail as they pass it.
                 self._running.set()
-                while await lock.is_locked():
+                while await self._tokenizer.model_update_lock.is_locked() and not self._is_drained():
                     self._tokenizer.abort_request(abort_all=True)
                     await asyncio.sleep(_POLL_SECONDS)
-            await self._ask({"op": "proceed", "version": self._version, "run": not self._user_suspends})
-        finally:
-            self._running.set()
-            if writer is not None and writer.cancel():
-                await asyncio.wait([writer])
-                await internals.wake_readers(self._tokenizer)
-            elif writer is not None:
-                await lock.release_writer()
+            await self._require({"op": "proceed", "version": self._version, "run": not self._user_suspends})
+        except BaseException:
+            # Unless they are refused, requests that got through would wait in a scheduler that does not run.
+            if self._blocked:
+                await self._open_gates()
+            raise
+        await self._open_gates()
+
+    async def _open_gates(self) -> None:
+        writer, self._writer = self._writer, None
+        self._running.set()
+        if writer is not None and writer.cancel():
+            await asyncio.wait([writer])
+            await internals.wake_readers(self._tokenizer)
+        elif writer is not None:
+            await self._tokenizer.model_update_lock.release_writer()
 
     # What the hooks call.
+
+    async def relay(self, replies: AsyncGenerator[Any, None]) -> AsyncGenerator[Any, None]:
+        """A request's replies, unchanged. It has sent all its parts to the scheduler before the first."""
+        async with aclosing(replies):
+            async for reply in replies:
+                self._unread += 1
+                try:
+                    yield reply
+                finally:
+                    self._unread -= 1
 
     async def admit(self, proceed: Proceed, request: Any) -> Any:
         while not self._running.is_set():
@@ -173,6 +204,13 @@ class Front:
         if _concerns_weights(request) and self.coordinator.asleep:
             self.loop = loop = asyncio.get_running_loop()
             await loop.run_in_executor(None, self.coordinator.wake)
+
+
+async def _until_done(step: concurrent.futures.Future[Any], seconds: float) -> None:
+    loop, done = asyncio.get_running_loop(), asyncio.Event()
+    step.add_done_callback(lambda _: loop.call_soon_threadsafe(done.set))
+    with suppress(asyncio.TimeoutError):
+        await asyncio.wait_for(done.wait(), seconds)
 
 
 async def _awaited(proceed: Proceed) -> Any:

@@ -73,6 +73,11 @@ def start_front(original: Original, tokenizer: Any, server_args: Any, *args: Any
                 internals.skip_warmup(server, tokenizer)
 
 
+def relay(original: Original, tokenizer: Any, *args: Any, **kwargs: Any) -> Any:
+    front, replies = front_of(tokenizer), original(tokenizer, *args, **kwargs)
+    return replies if front is None else front.relay(replies)
+
+
 def _in_front(action: Callable[..., Any]) -> Original:
     """A hook on a coroutine of the tokenizer manager. `action` gets the front, the wrapped call, and its request."""
 
@@ -99,6 +104,7 @@ def register_hooks() -> None:
         "choose_loader": choose_loader,
         "rank_message": rank_message,
         "start_front": start_front,
+        "relay": relay,
         "admit": _in_front(Front.admit),
         "user_pause": _in_front(Front.user_pause),
         "sleep": _in_front(Front.sleep),

@@ -41,6 +41,7 @@ def targets() -> dict[str, list[str]]:
         "choose_loader": [f"{_SRT}.model_loader.loader.get_model_loader"],
         "rank_message": [f"{_SRT}.managers.{manager}.update_weights_from_tensor"],
         "start_front": [f"{_TOKENIZER}.__init__"],
+        "relay": [f"{_TOKENIZER}.generate_request"],
         # The first thing that a request does once it holds the reader lock.
         "admit": [f"{_TOKENIZER}._validate_and_resolve_lora"],
         "user_pause": [f"{_TOKENIZER}.pause_generation", f"{_TOKENIZER}.continue_generation"],
@@ -159,6 +160,19 @@ async def wake_readers(tokenizer: Any) -> None:
     """A writer that stops waiting does not tell the requests that queued behind it."""
     async with tokenizer.model_update_lock._cond:
         tokenizer.model_update_lock._cond.notify_all()
+
+
+def readers(tokenizer: Any) -> int:
+    """How many requests hold the reader lock. Each does so until its client has taken its last reply."""
+    return int(tokenizer.model_update_lock._readers)
+
+
+def is_generating(tokenizer: Any) -> bool:
+    """Whether the scheduler still owes output to a request that was sent to it."""
+    return any(
+        (state.time_stats.api_server_dispatch_time if is_old() else state.dispatched) and not state.finished
+        for state in tokenizer.rid_to_state.values()
+    )
 
 
 def is_health_check(request: Any) -> bool:

@@ -1,0 +1,49 @@
+"""Calls that may never return, on threads that the caller can stop waiting for.
+
+`ThreadPoolExecutor` does not suit: it refuses work once the main thread has ended, and then waits for its own for ever.
+"""
+
+import queue
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+
+
+def _fulfil(future: Future[T], work: Callable[[], T]) -> None:
+    try:
+        future.set_result(work())
+    except BaseException as error:
+        future.set_exception(error)
+
+
+def in_background(name: str, work: Callable[[], T]) -> Future[T]:
+    """Runs `work` on a thread of its own."""
+    future: Future[T] = Future()
+    future.set_running_or_notify_cancel()
+    threading.Thread(target=_fulfil, args=(future, work), name=name, daemon=True).start()
+    return future
+
+
+class Serial:
+    """One thread that runs calls in the order in which they are given."""
+
+    def __init__(self, name: str) -> None:
+        self._jobs: queue.SimpleQueue[tuple[Future[Any], Callable[[], Any]] | None] = queue.SimpleQueue()
+        threading.Thread(target=self._run, name=name, daemon=True).start()
+
+    def _run(self) -> None:
+        while job := self._jobs.get():
+            _fulfil(*job)
+            del job  # It may hold a bucket.
+
+    def submit(self, work: Callable[[], T]) -> Future[T]:
+        future: Future[T] = Future()
+        self._jobs.put((future, work))
+        return future
+
+    def close(self) -> None:
+        """The thread ends after the calls that it has been given."""
+        self._jobs.put(None)

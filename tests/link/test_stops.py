@@ -1,0 +1,92 @@
+"""Real processes and signals: no call outlasts its deadline, no request sees a mixture, and the next sync succeeds."""
+
+import contextlib
+import os
+import random
+import signal
+import time
+
+import pytest
+
+import qrefit
+from tests import rank_engine, refit, stops
+from tests.http_engine import serving
+from tests.sglang.faults import qrefit_test_strikes as strikes
+from tests.stops import LEASE, SLACK
+
+
+@pytest.fixture(scope="module")
+def server(tmp_path_factory):
+    with contextlib.closing(rank_engine.Server(tmp_path_factory.mktemp("strikes"))) as server:
+        yield server
+
+
+@pytest.fixture(scope="module")
+def trainer():
+    with contextlib.closing(stops.Trainer()) as trainer:
+        yield trainer
+
+
+@pytest.fixture(scope="module")
+def healthy():
+    with serving(refit.engine()) as server:
+        yield server.url
+
+
+def _cases():
+    """Each action on each victim runs always, at a step that the seed picks. All the others are a sweep."""
+    cases, always = stops.all_cases(), {}
+    for case in random.Random(0).sample(cases, len(cases)):
+        always.setdefault((case.victim, case.action), case)
+    return [pytest.param(case, marks=() if case in always.values() else pytest.mark.sweep) for case in cases]
+
+
+@pytest.mark.parametrize("case", _cases(), ids=str)
+def test_a_signal_at_one_step_of_a_sync(server, trainer, healthy, case, record_property):
+    record_property("leases", stops.run(case, server, trainer, [healthy]) / LEASE)
+
+
+def test_a_step_that_takes_several_leases_is_no_failure(server):
+    with qrefit.connect(server.url, lease_seconds=1) as link:
+        strikes.arm(server.folder, "begin", rank=1, seconds=3)
+        link.sync(refit.weights(1), version=1)
+    assert strikes.struck(server.folder) and server.request() == 1
+
+
+@pytest.mark.parametrize("victim", ["rank", "front"])
+def test_every_call_to_a_stopped_engine_ends(server, healthy, victim):
+    lease, pid = 1, server.ranks[1] if victim == "rank" else server.front
+    model, weights = refit.tiny_model("qwen3_moe", 0), refit.weights(0)
+    with qrefit.connect(healthy, lease_seconds=lease) as other, qrefit.connect(server.url, lease_seconds=lease) as link:
+        link.sync(weights, version=0)
+        calls = [
+            lambda: qrefit.connect(server.url, lease_seconds=lease),
+            lambda: other.add(server.url),
+            lambda: link.verify(weights),
+            lambda: link.check(model),
+        ]
+        os.kill(pid, signal.SIGSTOP)
+        try:
+            for call in calls:
+                started = time.monotonic()
+                with pytest.raises(qrefit.SyncError, match=r"rank 1 .* stopped for 1 s|not answered for 1 s"):
+                    call()
+                assert time.monotonic() - started < 2 * lease + SLACK
+            link.close()
+        finally:
+            os.kill(pid, signal.SIGCONT)
+        other.add(server.url)
+        other.sync(weights, version=2)
+    assert server.request() == 2
+
+
+def test_a_resume_that_fails_is_an_error_and_blocks_the_engine(server):
+    with qrefit.connect(server.url) as link:
+        strikes.arm(server.folder, "proceed", rank=1, error="injected")
+        with pytest.raises(qrefit.SyncError, match=r"could not resume.*injected.*blocked") as error:
+            link.sync(refit.weights(1), version=1)
+        assert [(each.state, each.version) for each in error.value.engines] == [("blocked", None)]
+        with pytest.raises(qrefit.EngineBlocked, match="could not resume"):
+            server.request()
+        link.sync(refit.weights(0), version=2)
+    assert server.request() == 2
