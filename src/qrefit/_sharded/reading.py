@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 from qrefit._errors import QrefitError
+from qrefit._kernels import values_of
 from qrefit._sharded.placement import Local, chunk, local_part
 from qrefit._weights.derived import is_sharded
 from qrefit._weights.handover import Handover
@@ -16,11 +17,6 @@ from qrefit._weights.modules import model_of, walk
 from qrefit._weights.scales import OWNER, is_state
 from qrefit._weights.tensors import _EXPECTED, _checked, _computed
 from qrefit._weights.ties import still_tied
-
-
-def _is_freed(tensor: torch.Tensor) -> bool:
-    """FSDP and offloaders shrink a tensor's storage to nothing, and a kernel would read it all the same."""
-    return tensor.layout == torch.strided and tensor.numel() > 0 and not tensor.untyped_storage().nbytes()
 
 
 class Reading:
@@ -39,7 +35,7 @@ class Reading:
             local = local_part(name, tensor)
             if borrowed and not isinstance(tensor, nn.Parameter):
                 # The ranks plan together once all have read to the end, and a stream may reuse its buffer by then.
-                local = local._replace(tensor=local.tensor.clone())
+                local = local._replace(tensor=values_of(local.tensor, name).clone())
                 self.copied_bytes += local.tensor.nbytes
             self.found.append((name, local))
 
@@ -62,7 +58,7 @@ class Reading:
         """Merges one adapted or parametrized module, which gathers it from its mesh, and keeps this rank's rows."""
         mesh = next((each.device_mesh for each in make.args[0].parameters() if is_sharded(each)), None)
         for name, tensor in _computed([(prefix, make)]):
-            local = Local(tensor.detach(), tensor.shape)
+            local = Local(values_of(tensor, name).detach(), tensor.shape)
             if mesh is not None and tensor.ndim:
                 ranks = mesh.mesh.flatten().tolist()
                 start, stop = chunk(len(tensor), len(ranks), ranks.index(mesh.get_rank()))
@@ -79,11 +75,11 @@ class Reading:
                 "full precision, and every rank keeps its share of the results until the sync ends.",
                 stacklevel=2,
             )
+        # Only now, since a stream may have freed a parameter after it gave it.
+        self.found = [(name, local._replace(tensor=values_of(local.tensor, name))) for name, local in self.found]
         alike: dict[object, list[tuple[str, torch.Tensor]]] = {}
         for name, local in self.found:
             if name in ties:
                 alike.setdefault(local.spans, []).append((name, local.tensor))
-            if _is_freed(local.tensor):
-                raise QrefitError(f"{name} has no memory: it was freed or offloaded. Keep it until sync returns.")
         for pairs in alike.values():
             list(still_tied(pairs, ties))
