@@ -1,4 +1,6 @@
 import json
+import random
+import re
 
 import pytest
 
@@ -18,6 +20,8 @@ def test_spellings_of_one_recipe_are_equal():
         ({"linear": "int4"}, "`linear` is 'int4'.*fp8, mxfp8, mxfp4, nvfp4"),
         ({"moe": True}, "`moe` is True"),
         ({"ignore": ["re:(open"]}, "no regular expression"),
+        ({"ignore": ["re:((a{999}){999}){999}"]}, "far longer than any name"),
+        ({"ignore": ["re:" + "(" * 30 + "a" + ")+" * 30]}, "far longer than any name"),
         ({"ignore": ["a", 3]}, "Entry 2 of `ignore` is a int"),
         ({"ignore": [" "]}, "is empty"),
         ({"frozen": ["re:"]}, "is empty"),
@@ -79,3 +83,25 @@ def test_a_pattern_counts_as_used_though_another_matched_first():
     patterns = Patterns(["mlp", "*_proj", "re:.*up", "absent"])
     patterns.find("mlp.up_proj.weight")
     assert patterns.unused == ["absent"]
+
+
+@pytest.mark.parametrize(("pattern", "names"), [(r"re:(.|\w|\S)*\d{9}", 1), (r"re:(.|\w|\S){0,13}\d{9}", 10_000)])
+def test_a_pattern_that_backtracks_is_named(monkeypatch, pattern, names):
+    monkeypatch.setattr("qrefit._recipe.expressions.SPARE_SECONDS", 0.1)
+    patterns = Patterns(["re:.*gate$", pattern])
+    with pytest.raises(RecipeError, match=f"{re.escape(repr(pattern))} backtracks"):
+        for _ in range(names):
+            patterns.find("model.layers.10.self_attn.q_proj.weight")
+
+
+@pytest.mark.filterwarnings("ignore::FutureWarning")
+def test_expressions_mean_what_they_mean_in_re():
+    pieces = r"a b . \. \d 1 * + ? ( ) (?: (?! | $ ^ [ ] [^ - { } {i} {e<=1} {2} {1,} {,2} {} [:digit:] [[:alpha:]] \{"
+    generator, names = random.Random(0), ["a", "ab", "aab.1", "b.1.a", "1", "a{i}", "a]", "[]", "{}", "d]"]
+    for _ in range(3000):
+        text = "".join(generator.choices(pieces.split(), k=generator.randint(2, 5)))
+        try:
+            expected = [bool(re.match(text, name)) for name in names]
+        except re.error:
+            continue
+        assert [bool(Patterns([f"re:{text}"]).find(name)) for name in names] == expected, text

@@ -1,10 +1,13 @@
 """The entries of `ignore` and `frozen`: `re:` expressions, globs, and whole dotted name components."""
 
 import fnmatch
+import functools
 import re
 from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
 
 from qrefit._errors import RecipeError
+from qrefit._recipe.expressions import Budget, compile_expression
 
 MAX_PATTERNS = 200_000
 MAX_PATTERN_LENGTH = 4096
@@ -33,17 +36,20 @@ def checked_patterns(setting: str, value: object) -> tuple[str, ...]:
             raise RecipeError(f"Entry {index + 1} of `{setting}` has over {MAX_PATTERN_LENGTH} characters. Split it.")
         try:
             _compile(pattern)
-        except (re.error, RecursionError, OverflowError) as error:
-            raise RecipeError(f"`{setting}` has {pattern!r}, which is no regular expression: {error}.") from None
+        except (ValueError, re.error) as error:
+            raise RecipeError(
+                f"`{setting}` has {pattern!r}, which is no regular expression that qrefit can use: {error}."
+            ) from None
         patterns[pattern] = None
     return tuple(sorted(patterns) if isinstance(value, set | frozenset) else patterns)
 
 
-def _compile(pattern: str) -> re.Pattern[str] | None:
+@functools.lru_cache(maxsize=4096)
+def _compile(pattern: str) -> Any:
     if pattern.startswith("re:"):
-        return re.compile(pattern[3:])
+        return compile_expression(pattern[3:])
     if any(character in pattern for character in "*?["):
-        # It is matched against ".name.", so the dots hold it to whole components.
+        # It is matched against ".name.", so the dots hold it to whole components. A glob never backtracks.
         return re.compile(fnmatch.translate(f"*.{pattern.strip('.')}.*"))
     return None
 
@@ -53,7 +59,8 @@ class Patterns:
 
     def __init__(self, patterns: Sequence[str]) -> None:
         self._unused = dict.fromkeys(patterns)
-        self._expressions: list[tuple[str, re.Pattern[str]]] = []
+        self._budget = Budget()
+        self._expressions: list[tuple[str, Any]] = []
         self._globs: list[tuple[str, re.Pattern[str]]] = []
         # A checkpoint's ignore list may spell out thousands of names, so plain ones are looked up and not scanned.
         self._plain: dict[tuple[str, ...], list[str]] = {}
@@ -76,7 +83,11 @@ class Patterns:
     def find(self, name: str) -> str | None:
         """A pattern that matches this tensor or module. An expression may match a tensor's module in its place."""
         module = name.rpartition(".")[0] if name.endswith((".weight", ".bias")) else name
-        hits = [pattern for pattern, compiled in self._expressions if compiled.match(module) or compiled.match(name)]
+        hits = [
+            pattern
+            for pattern, compiled in self._expressions
+            if self._budget.matches(pattern, compiled, module) or self._budget.matches(pattern, compiled, name)
+        ]
         hits += [pattern for pattern, compiled in self._globs if compiled.match(f".{name}.")]
         components = tuple(name.split("."))
         for length in self._lengths:
