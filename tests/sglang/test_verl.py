@@ -242,6 +242,22 @@ def test_qat_under_verls_default_strategy(started):
         assert (kind, differing) == ("FullyShardedDataParallel", []) and torch.equal(trained, served[0])
 
 
+def test_with_lora_the_reference_policy_has_no_qat(started):
+    lora = ["model.lora_rank=8", "model.lora.merge=true", "model.target_modules=[q_proj,k_proj,v_proj]"]
+    qat = ["rollout.quantization=nvfp4", "actor.qat.enable=true", "actor.qat.mode=rollout"]
+    with_qat, without = (verl_job.configuration(started.folder, *lora, *more) for more in (qat, qat[:1]))
+
+    def step(actor):
+        engine, plain = (verl_job.build_worker(config, "actor").actor.engine for config in (with_qat, without))
+        before = verl_job.logprobs(engine.module, PROMPT)
+        with engine.disable_adapter(), plain.disable_adapter():  # As verl's worker scores the reference policy.
+            reference, expected = (verl_job.logprobs(each.module, PROMPT) for each in (engine, plain))
+        return before, reference, expected, verl_job.logprobs(engine.module, PROMPT)
+
+    for before, reference, expected, after in started.on_ranks(step):
+        assert torch.equal(reference, expected) and torch.equal(before, after) and not torch.equal(before, reference)
+
+
 def test_all_ranks_and_the_rollout_get_the_same_nvfp4_scales(started):
     qat = ["actor.qat.enable=true", "actor.qat.mode=nvfp4"]
     config, folder = verl_job.configuration(started.folder, "rollout.quantization={moe: nvfp4}", *qat), started.folder

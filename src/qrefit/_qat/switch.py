@@ -1,6 +1,7 @@
 """Turns QAT on and off."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,6 +15,7 @@ from qrefit._qat import megatron
 from qrefit._qat.adapters import BYPASSED, Bypass
 from qrefit._qat.coverage import cover
 from qrefit._qat.layers import QuantizedForward
+from qrefit._qat.megatron.forwards import Forward
 from qrefit._qat.scales import InputScales
 from qrefit._recipe import Recipe
 from qrefit._weights import model_of
@@ -99,6 +101,26 @@ def disable_qat(model: nn.Module | Sequence[nn.Module]) -> None:
         vars(inner)[OWNER].detach(inner)
 
 
+@contextmanager
+def suspended(model: nn.Module | Sequence[nn.Module]) -> Iterator[None]:
+    """Within this the model computes in full precision and observes nothing. Its QAT and its scales stay."""
+    chunks = [model] if isinstance(model, nn.Module) else model
+    modules = (module for chunk in chunks for module in chunk.modules())
+    stand_ins = {module: vars(module)[_slot(module)] for module in modules if _has_qat(module)}
+    try:
+        for module in stand_ins:
+            vars(module)[_slot(module)] = type(module).forward.__get__(module)
+        yield
+    finally:
+        for module, forward in stand_ins.items():
+            vars(module)[_slot(module)] = forward
+
+
+def _has_qat(module: nn.Module) -> bool:
+    owner = getattr(vars(module).get(_slot(module)), "__self__", None)
+    return isinstance(owner, QuantizedForward | Bypass | Forward)
+
+
 def transformers_model(model: object, recipe: object) -> Any:
     """The model inside its wrappers, once both arguments are known to be of the right kind."""
     if not isinstance(recipe, Recipe):
@@ -118,7 +140,7 @@ def _slot(module: nn.Module) -> str:
 
 def _check_unpatched(module: nn.Module) -> None:
     present = vars(module).get(_slot(module))
-    if present is None or isinstance(getattr(present, "__self__", None), QuantizedForward | Bypass):
+    if present is None or _has_qat(module):
         return
     if getattr(present, "__func__", None) is not type(module).forward:
         raise QrefitError(

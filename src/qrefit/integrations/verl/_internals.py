@@ -204,6 +204,18 @@ def without_stock_qat(training: Any) -> Any:
     return _changed(training, engine_config=_changed(engine, qat=_changed(engine.qat, enable=False)))
 
 
+def surround_reference(engine: Any, around: Callable[[Any], contextlib.AbstractContextManager[None]]) -> None:
+    """With LoRA, the reference policy is the actor without its adapter. `around` gets the model for each such pass."""
+    disable_adapter = engine.disable_adapter
+
+    @contextlib.contextmanager
+    def as_reference() -> Iterator[None]:
+        with around(engine.module), disable_adapter():
+            yield
+
+    engine.disable_adapter = as_reference
+
+
 def extend_engine(engine: Any, prepare: Callable[[Any], None], revise: Callable[[Any, Any], Any]) -> None:
     """`prepare` gets each model that the engine builds. `revise` gets the model and each stream of its weights."""
     initialize, get_weights = engine.initialize, engine.get_per_tensor_param

@@ -9,6 +9,7 @@ import torch.distributed as dist
 
 from qrefit._qat import enable_qat, megatron
 from qrefit._qat.megatron.internals import chunks_of, unwrapped
+from qrefit._qat.switch import suspended
 from qrefit._weights import model_of
 from qrefit._weights.handover import Handover
 from qrefit._weights.scales import OWNER, STATE_KEY, is_state
@@ -33,6 +34,7 @@ def with_qat(make_actor: Callable[..., Any], actor_rollout_ref: Any) -> Callable
 
         actor = make_actor(config=_internals.without_stock_qat(config))
         _internals.extend_engine(actor.engine, prepare, with_agreed_scales)
+        _internals.surround_reference(actor.engine, suspended)
         return actor
 
     return make
