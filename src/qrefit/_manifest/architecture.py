@@ -5,7 +5,7 @@ Everything that depends on transformers' internals is here. The model is built o
 
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -16,6 +16,8 @@ from qrefit._errors import RecipeError
 from qrefit._manifest import naming
 from qrefit._manifest.entry import EXPERT, Entry
 from qrefit._manifest.inventory import COMPUTED, Inventory, gather, is_plain_stack, kept_in_float32, split_stack
+from qrefit._manifest.uses import uses_of
+from qrefit._manifest.wide import READ
 
 MAX_LAYERS = 4096
 MAX_EXPERTS = 65_536
@@ -130,14 +132,14 @@ class _CheckpointNames:
         return names
 
 
-def from_model(model: Any) -> Inventory:
-    """The inventory of a model that `meta_model` built."""
+def from_model(model: Any, stored: Collection[str] = ()) -> Inventory:
+    """The inventory of a model that `meta_model` built. The weights in `stored` are quantized already."""
     checkpoint_names = _CheckpointNames(model)
     state = model.state_dict()
     shapes = {name: (tensor.shape, tensor.dtype) for name, tensor in state.items()}
     modules = dict(model.named_modules(remove_duplicate=False))
     decoder = set(model.get_decoder().modules())
-    head = model.get_output_embeddings()
+    head, special = model.get_output_embeddings(), _special_layers(decoder)
     float32 = [*(model._keep_in_fp32_modules_strict or ())]
     if model.config.dtype == torch.float16:
         float32 += model._keep_in_fp32_modules or ()
@@ -166,6 +168,8 @@ def from_model(model: Any) -> Inventory:
         for entry, index in found:
             if entry.role != "other" and module not in decoder:
                 entry = replace(entry, role="other", reason=naming.TOWER)
+            elif entry.role == "linear" and module in special and entry.name not in stored:
+                entry = replace(entry, role="other", reason=special[module])
             runs.append((kept_in_float32(entry), index))
 
     # A trainer may load only the language model of a multimodal checkpoint, which then has shorter names.
@@ -173,6 +177,16 @@ def from_model(model: Any) -> Inventory:
         renames.setdefault(name.replace(".language_model.", ".", 1), target)
     renames = {name: target for name, target in renames.items() if name != target}
     return Inventory(gather(runs), tied, _extras(model), tuple(stacked), renames, origins)
+
+
+def _special_layers(modules: Collection[nn.Module]) -> dict[nn.Module, str]:
+    """The linear layers that are more than projections, each with the reason that it is not quantized."""
+    special: dict[nn.Module, str] = {}
+    for module in modules:
+        uses = uses_of(module)
+        special |= {getattr(module, name): READ for name in uses.read}
+        special |= {getattr(module, name): naming.ROUTER for name in uses.routers}
+    return special
 
 
 def _has_plain_experts(module: nn.Module) -> bool:

@@ -2,13 +2,14 @@
 
 import re
 import warnings
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import replace
 
 from qrefit._errors import RecipeError
 from qrefit._formats import FORMATS
 from qrefit._manifest import naming
 from qrefit._manifest.entry import EXPERT, Entry
+from qrefit._manifest.wide import why_wide
 from qrefit._recipe import Patterns, Recipe
 from qrefit._recipe.activations import SETTINGS
 
@@ -65,15 +66,18 @@ class _Selection:
 
 
 class Chooser:
-    """Gives entries their formats, one at a time and in any order, so it serves models and streams alike."""
+    """Gives entries their formats, one at a time and in any order, so it serves models and streams alike.
 
-    def __init__(self, recipe: Recipe, ignore_setting: str = "ignore") -> None:
+    `stored` names the entries that a checkpoint or an engine holds quantized. `why_wide` does not apply to them.
+    """
+
+    def __init__(self, recipe: Recipe, ignore_setting: str = "ignore", stored: Collection[str] = ()) -> None:
         if not isinstance(recipe, Recipe):
             raise RecipeError(f"The recipe is a {type(recipe).__name__}. Pass a qrefit.Recipe, or Recipe.load(path).")
-        self._recipe = recipe
+        self._recipe, self._stored = recipe, stored
         self._ignore = _Selection(ignore_setting, recipe.ignore)
         self._frozen = _Selection("frozen", recipe.frozen)
-        self._qat = Chooser(recipe._qat, "qat.ignore_patterns") if recipe._qat else None
+        self._qat = Chooser(recipe._qat, "qat.ignore_patterns", stored) if recipe._qat else None
         self._disagreements: dict[tuple[str | None, str | None], dict[str, None]] = {}
 
     def choose(self, entry: Entry, first: int = 0, mates: Sequence[Entry] = ()) -> Entry:
@@ -92,6 +96,8 @@ class Chooser:
             format, reason = None, f"ignored by {ignored}"
         elif misfit := _misfit(format, entry, mates):
             format, reason = None, misfit
+        elif entry.name not in self._stored and (wide := why_wide(entry, format)):
+            format, reason = None, wide
         else:
             reason = "routed experts" if entry.role == "expert" else "projection"
         if self._qat and (trained := self._qat.choose(entry, first, mates).format) != format:
@@ -160,13 +166,13 @@ def _misfit(name: str, entry: Entry, mates: Sequence[Entry]) -> str | None:
 
 
 def apply_recipe(
-    entries: Sequence[Entry], recipe: Recipe, tied: Iterable[str], extras: Sequence[str]
+    entries: Sequence[Entry], recipe: Recipe, tied: Iterable[str], extras: Sequence[str], stored: Collection[str] = ()
 ) -> tuple[Entry, ...]:
     """All of a model's entries under a recipe."""
     units: dict[str, list[Entry]] = {}
     for entry in entries:
         units.setdefault(unit_of(entry), []).append(entry)
-    chooser = Chooser(recipe)
+    chooser = Chooser(recipe, stored=stored)
     chosen = {entry.name: chooser.choose(entry, mates=units[unit_of(entry)]) for entry in entries}
     for entry in chosen.values():
         module = naming.module_of(entry.name)

@@ -3,7 +3,7 @@
 import json
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -87,18 +87,35 @@ def _config_file(model: str, revision: str | None) -> Path:
 
 def checkpoint_shapes(model: str | os.PathLike[str], revision: str | None = None) -> Shapes:
     """The shape and dtype of each tensor, from the headers of the safetensors files. Empty if there are none."""
-    from safetensors import SafetensorError, safe_open
-
     files = weight_files(_config_file(os.fspath(model), revision).parent, RecipeError)
     if not os.path.exists(os.path.expanduser(model)) and not (files and all(file.is_file() for file in files)):
         return _hub_shapes(os.fspath(model), revision)
+    return _file_shapes(files)
+
+
+def stored_quantized(model: Any, config: Mapping[str, Any]) -> frozenset[str]:
+    """The dense weights that a folder holds quantized, which its `quantization_config` does not always tell."""
+    if not isinstance(model, str | os.PathLike) or not os.path.isdir(os.path.expanduser(model)):
+        return frozenset()
+    if not config.get("quantization_config"):
+        return frozenset()
+    files = weight_files(Path(model).expanduser(), RecipeError)
+    shapes = _file_shapes([file for file in files if file.is_file()], skipped=".experts.")
+    narrow = (name.removesuffix("_packed") for name, (_, dtype) in shapes.items() if dtype.itemsize == 1)
+    return frozenset(name for name in narrow if name.endswith(".weight"))
+
+
+def _file_shapes(files: Iterable[Path], skipped: str | None = None) -> Shapes:
+    from safetensors import SafetensorError, safe_open
+
     shapes = {}
     for file in files:
         try:
             with safe_open(file, "pt") as tensors:
                 for name in tensors.keys():  # noqa: SIM118
-                    header = tensors.get_slice(name)
-                    shapes[name] = (header.get_shape(), SAFETENSORS_DTYPES[header.get_dtype()])
+                    if skipped is None or skipped not in name:
+                        header = tensors.get_slice(name)
+                        shapes[name] = (header.get_shape(), SAFETENSORS_DTYPES[header.get_dtype()])
         except (OSError, SafetensorError, KeyError) as error:
             raise RecipeError(f"{file} cannot be read: {error}. Download it again.") from None
     return shapes

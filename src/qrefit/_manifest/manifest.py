@@ -19,7 +19,7 @@ from qrefit._manifest.architecture import UnknownArchitecture, from_model, meta_
 from qrefit._manifest.choice import apply_recipe, summary
 from qrefit._manifest.entry import Entry, Piece, Source
 from qrefit._manifest.inventory import COMPUTED, from_shapes
-from qrefit._manifest.locate import checkpoint_shapes, model_class, model_config
+from qrefit._manifest.locate import checkpoint_shapes, model_class, model_config, stored_quantized
 from qrefit._recipe import Recipe
 from qrefit._recipe.activations import Activations, checked_activations
 
@@ -43,6 +43,7 @@ class Manifest:
     origins: dict[str, str] = field(default_factory=dict)
     # In an engine's manifest, what its kernels do with activations. `recipe` says only what it was launched with.
     kernels: Activations | None = None
+    stored: frozenset[str] = frozenset()  # As in Chooser.
 
     @classmethod
     def resolve(
@@ -53,8 +54,9 @@ class Manifest:
         `revision` is a hub model's. `config` takes the place of the model's own `config.json`.
         """
         config = model_config(model, revision) if config is None else config
+        stored = stored_quantized(model, config)
         try:
-            found = from_model(meta_model(config, model_class(model) if isinstance(model, nn.Module) else None))
+            found = from_model(meta_model(config, model_class(model) if isinstance(model, nn.Module) else None), stored)
         except UnknownArchitecture as error:
             shapes = checkpoint_shapes(model, revision) if isinstance(model, str | os.PathLike) else None
             if not shapes:
@@ -62,12 +64,13 @@ class Manifest:
                     f"{error} Give a folder with its safetensors files, or update transformers."
                 ) from None
             found = from_shapes(shapes)
-        entries = apply_recipe(found.entries, recipe, found.tied, found.extras)
-        return cls(entries, recipe, config, found.tied, found.extras, found.stacked, found.renames, found.origins)
+        entries = apply_recipe(found.entries, recipe, found.tied, found.extras, stored)
+        names = found.tied, found.extras, found.stacked, found.renames, found.origins
+        return cls(entries, recipe, config, *names, stored=stored)
 
     def with_recipe(self, recipe: Recipe) -> "Manifest":
         """The same model under another recipe. `served_recipe` stores what `recipe` does, and has its digest."""
-        entries = apply_recipe(self.entries, recipe, self.tied, self.extras)
+        entries = apply_recipe(self.entries, recipe, self.tied, self.extras, self.stored)
         if recipe.activations == self.kernels:
             entries = tuple(replace(e, activations=bool(self.recipe.activations) or not e.format) for e in entries)
         return replace(self, entries=entries, recipe=recipe, kernels=None)
@@ -194,7 +197,8 @@ class Manifest:
             recipe = Recipe._from_dict(data["recipe"])
             names = tied, tuple(data["extras"]), tuple(data["stacked"])
             kernels = None if data.get("kernels") is None else checked_activations(data["kernels"])
-            return cls(tuple(entries), recipe, data["config"], *names, origins=dict(data["origins"]), kernels=kernels)
+            stored = frozenset(entry.name for entry in entries if entry.format)
+            return cls(tuple(entries), recipe, data["config"], *names, None, dict(data["origins"]), kernels, stored)
         except (AttributeError, LookupError, TypeError, ValueError) as error:
             raise RecipeError(
                 f"The manifest cannot be read ({error!r}). Use one version of qrefit on both sides."

@@ -20,6 +20,7 @@ _FUSION_OF = {leaf: (fused, leaves) for fused, leaves in FUSIONS for leaf in lea
 
 EMBEDDING = "embedding"
 HEAD = "output head"
+ROUTER = "router"
 TOWER = "outside the language model"
 NOT_A_PROJECTION = "not a projection"
 UNSPLIT = "experts stacked in a layout that qrefit cannot split"
@@ -106,7 +107,7 @@ def judge(name: str, shape: Sequence[int]) -> tuple[Role, str]:
     if _HEAD.search(name):
         return "other", HEAD
     if is_router(name):
-        return "other", "router"
+        return "other", ROUTER
     if len(shape) == 3 and ".experts." in name and EXPERT not in name:
         return "other", UNSPLIT
     if len(shape) != 2 or not name.endswith(".weight") or _NEVER_PROJECTION.search(name):

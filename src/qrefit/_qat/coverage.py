@@ -8,8 +8,9 @@ from torch import nn
 from qrefit._errors import QrefitError, RecipeError
 from qrefit._formats import FORMATS
 from qrefit._manifest import Manifest, naming
+from qrefit._manifest.uses import uses_of
 from qrefit._qat import adapters
-from qrefit._qat.layers import QuantizedExperts, QuantizedForward
+from qrefit._qat.layers import QuantizedExperts, QuantizedForward, Unfused
 from qrefit._qat.scales import Site
 from qrefit._qat.weights import Fusion, Weight
 from qrefit._weights.names import WRAPPED
@@ -27,6 +28,7 @@ def cover(model: nn.Module, manifest: Manifest, weight_only: Collection[str]) ->
     forwards: list[tuple[nn.Module, Any]] = []
     fusions: dict[tuple[str, str, int], Fusion] = {}
     inputs: dict[str, tuple[dict[str, None], list[Weight]]] = {}
+    parents: dict[nn.Module, set[str]] = {}
     missing = {
         entry.member_name(member): None for entry in manifest.entries if entry.format for member in range(entry.count)
     }
@@ -59,6 +61,8 @@ def cover(model: nn.Module, manifest: Manifest, weight_only: Collection[str]) ->
                 readers.append(weight)
         if weights:
             forwards += _forwards(path, module, weights)
+            parents.setdefault(parent, set()).add(key)
+    forwards += [(parent, Unfused(parent)) for parent, keys in parents.items() if keys & uses_of(parent).fused]
     if missing:
         raise QrefitError(
             f"{next(iter(missing))} is no plain parameter of this model, so QAT cannot cover it. Enable QAT before "

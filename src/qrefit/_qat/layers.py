@@ -76,6 +76,23 @@ class QuantizedExperts(QuantizedForward):
         return forward(_View(module, values), x, *args, **kwargs)
 
 
+class Unfused(QuantizedForward):
+    """For a module that in training mode hands a child's master weight to a fused kernel, as Mamba's mixers do.
+
+    It takes the path that it takes for serving, which calls the child. The children stay in their own mode.
+    """
+
+    def __init__(self, module: nn.Module) -> None:
+        super().__init__(module, {})
+
+    def forward(self, *args: Any, **kwargs: Any) -> torch.Tensor:
+        training, self.module.training = self.module.training, False
+        try:
+            return type(self.module).forward(self.module, *args, **kwargs)
+        finally:
+            self.module.training = training
+
+
 def _expert_by_expert(
     experts: Any, hidden_states: torch.Tensor, top_k_index: torch.Tensor, top_k_weights: torch.Tensor
 ) -> torch.Tensor:

@@ -1,13 +1,35 @@
 """What particular model files of SGLang cannot do with particular formats."""
 
+import re
 import warnings
 from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Any
 
 from qrefit._errors import RecipeError
 from qrefit._manifest import Manifest
+from qrefit._recipe import Patterns
 from qrefit.engines.sglang._splits import leaf_of
 from qrefit.engines.sglang._target import Target
+
+
+@dataclass(frozen=True)
+class _BuiltWide:
+    """Modules that one of SGLang's model files never quantizes, though other engines do."""
+
+    model_type: str  # An expression.
+    modules: tuple[str, ...]
+    format: str | None = None  # None for every format.
+    only_old: bool = False
+
+
+_BUILT_WIDE = (
+    _BuiltWide("olmo", ("self_attn",)),
+    _BuiltWide("step3p[57].*", ("g_proj",)),
+    _BuiltWide("laguna", ("g_proj",), only_old=True),
+    _BuiltWide("qwen3_next", ("self_attn.[qkv]_proj",), "nvfp4"),
+    _BuiltWide("qwen3_5.*", ("self_attn", "linear_attn"), "nvfp4", only_old=True),
+)
 
 
 def refuse_mixed_formats(manifest: Manifest) -> None:
@@ -52,15 +74,15 @@ def check_model(manifest: Manifest, target: Target, *, mxfp8_as_fp8: bool) -> No
             "not repeat. Add 'kv_b_proj' to the recipe's ignore.",
             stacklevel=3,
         )
-    if (
-        target.old
-        and model_type.startswith("qwen3_5")
-        and any(e.format == "nvfp4" and "attn" in e.name for e in quantized)
-    ):
-        raise RecipeError(
-            "SGLang 0.5.12 keeps Qwen3.5's attention in BF16 under NVFP4. "
-            "Add 'self_attn' and 'linear_attn' to the recipe's ignore."
-        )
+    for wide in _BUILT_WIDE:
+        if re.fullmatch(wide.model_type, model_type) and (target.old or not wide.only_old):
+            patterns = Patterns(wide.modules)
+            for entry in quantized:
+                if wide.format in (None, entry.format) and patterns.find(entry.name):
+                    raise RecipeError(
+                        f"{target} builds {entry.name} unquantized, where the recipe asks for {entry.format}. "
+                        f"Add {' and '.join(map(repr, wide.modules))} to the recipe's ignore."
+                    )
 
 
 def shared_expert_arguments(manifest: Manifest, server_args: Mapping[str, Any]) -> dict[str, Any]:

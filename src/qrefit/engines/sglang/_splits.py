@@ -42,6 +42,7 @@ def refuse_cut_blocks(entries: tuple[Entry, ...], config: Mapping[str, Any], ser
         raise RecipeError(f"ep_size={ep} does not divide tp_size={tp}, which counts all the ranks. Change one of them.")
     text = config.get("text_config") or config
     group_sizes = Counter(entry.group for entry in entries if entry.group)
+    shapes = {entry.name: entry.shape for entry in entries}
     for entry in entries:
         if entry.role == "expert" and entry.count % ep:
             raise RecipeError(
@@ -54,8 +55,9 @@ def refuse_cut_blocks(entries: tuple[Entry, ...], config: Mapping[str, Any], ser
         block = FORMATS[entry.format].block[axis]
         # The shards of a fused module lie end to end in one grid of blocks, so none of them may end in a ragged block.
         fused = axis == 0 and group_sizes[entry.group or ""] > 1 and not REPLICATED.search(naming.module_of(entry.name))
-        for size in _sections(entry, axis, text):
-            if (ways > 1 or fused) and size % (ways * block):
+        sections = _sections(entry, shapes, text, ways) if axis == 0 else [entry.shape[1]]
+        for size in sections:
+            if (ways > 1 or fused or len(sections) > 1) and size % (ways * block):
                 raise RecipeError(_cut(entry, size, axis, block, ways))
 
 
@@ -82,16 +84,25 @@ def _ways(entry: Entry, config: Mapping[str, Any], server_args: Mapping[str, Any
     return tp
 
 
-def _sections(entry: Entry, axis: int, config: Mapping[str, Any]) -> tuple[int, ...]:
-    """The lengths that are split each by itself: linear attention holds q, k and v in one checkpoint matrix."""
-    if leaf_of(entry) == "in_proj_qkv" and "linear_num_key_heads" in config:
-        key = config["linear_num_key_heads"] * config["linear_key_head_dim"]
-        return key, entry.shape[0] - 2 * key
-    return (entry.shape[axis],)
+def _sections(entry: Entry, shapes: Mapping[str, tuple[int, ...]], config: Mapping[str, Any], ways: int) -> list[int]:
+    """The runs of rows that SGLang treats each as a matrix, where the checkpoint holds several projections in one."""
+    leaf, rows = leaf_of(entry), entry.shape[0]
+    if leaf in ("gate_up_proj", "input_linear", "in_proj_ba"):
+        return [rows // 2] * 2
+    if leaf in ("in_proj_qkv", "in_proj_qkvz") and config.get("linear_num_key_heads"):
+        key = config["linear_num_key_heads"] * config.get("linear_key_head_dim", 0)
+        return [key, (rows - 2 * key) // (2 if leaf == "in_proj_qkvz" else 1)]
+    if leaf == "qkv_proj" and (heads := config.get("num_attention_heads")):
+        shared = config.get("num_key_value_heads") or heads
+        width = rows // (heads + 2 * shared)
+        return [heads * width, max(shared, ways) * width]  # Ranks beyond the heads hold copies.
+    steps = shapes.get(entry.name.replace(".in_proj.weight", ".dt_bias")) if leaf == "in_proj" else None
+    return [rows - steps[0], steps[0]] if steps else [rows]  # Mamba-2's ends in a row for each head.
 
 
 def _cut(entry: Entry, size: int, axis: int, block: int, ways: int) -> str:
-    what = f"{entry.member_name(0)} has {size} {('rows', 'columns')[axis]}"
+    part = "" if size == entry.shape[axis] else "a section of "
+    what = f"{entry.member_name(0)} has {part}{size} {('rows', 'columns')[axis]}"
     leaves = ", ".join(map(repr, naming.fusion_of(entry.name)[1] or [leaf_of(entry)]))
     ignore = "use moe=None" if entry.role == "expert" else f"add {leaves} to the recipe's ignore"
     if size % block:
