@@ -3,9 +3,13 @@
 Everything that depends on transformers' internals is here. The model is built on the meta device, so it holds nothing.
 """
 
+import itertools
 import json
+import math
 import re
-from collections.abc import Collection, Mapping
+import threading
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
@@ -19,8 +23,10 @@ from qrefit._manifest.inventory import COMPUTED, Inventory, gather, is_plain_sta
 from qrefit._manifest.uses import uses_of
 from qrefit._manifest.wide import READ
 
-MAX_LAYERS = 4096
-MAX_EXPERTS = 65_536
+# Several times those of the largest models.
+MAX_MODULES = 500_000
+MAX_ELEMENTS = 1 << 38
+MAX_WIDTH = 1 << 21
 
 
 class UnknownArchitecture(RecipeError):
@@ -42,17 +48,37 @@ def meta_model(config: Mapping[str, Any], model_class: Any = None) -> Any:
     kind = str(config.get("model_type"))
     if model_class is None and kind not in transformers.CONFIG_MAPPING:
         raise UnknownArchitecture(f"transformers {transformers.__version__} does not know the model type {kind!r}.")
-    try:
+    with _blaming_the_config(kind):
         parsed = _parsed(config, model_class.config_class if model_class else transformers.CONFIG_MAPPING[kind])
-        with torch.device("meta"):
+        with torch.device("meta"), _counting_modules():
             return (model_class or _model_class(parsed))._from_config(
                 parsed, dtype=compute_dtype(config), attn_implementation="eager"
             )
+
+
+@contextmanager
+def _blaming_the_config(kind: str) -> Iterator[None]:
+    """transformers passes on whatever a field of the wrong kind makes Python raise."""
+    try:
+        yield
     except RecipeError:
         raise
     except Exception as error:
-        cause = " ".join(str(error).split())[:300]
+        cause = " ".join(str(error).split())[:300] or type(error).__name__
         raise RecipeError(f"transformers cannot build this {kind} model: {cause}. Check its config.json.") from error
+
+
+@contextmanager
+def _counting_modules() -> Iterator[None]:
+    """Ends a build that some count in the configuration has made endless."""
+    thread, numbers = threading.get_ident(), itertools.count()
+
+    def count(parent: nn.Module, name: str, module: nn.Module) -> None:
+        if threading.get_ident() == thread and next(numbers) > MAX_MODULES:
+            raise RecipeError(f"The model has over {MAX_MODULES:,} modules. Check the counts in its config.json.")
+
+    with nn.modules.module.register_module_module_registration_hook(count):
+        yield
 
 
 def text_setting(config: Mapping[str, Any], name: str, default: Any) -> Any:
@@ -72,10 +98,6 @@ def _plain(config: Mapping[str, Any]) -> dict[str, Any]:
     """A copy without the settings that would make transformers fetch kernels or expect quantized modules."""
     plain = {}
     for key, value in config.items():
-        if key == "num_hidden_layers" and isinstance(value, int) and value > MAX_LAYERS:
-            raise RecipeError(f"The configuration has {value:,} layers, and the limit is {MAX_LAYERS:,}. Check it.")
-        if key.endswith("_experts") and isinstance(value, int) and value > MAX_EXPERTS:
-            raise RecipeError(f"The configuration has {value:,} experts, and the limit is {MAX_EXPERTS:,}. Check it.")
         if key != "quantization_config" and not key.startswith("_") and not key.endswith("_implementation"):
             nested = key.endswith("_config") and isinstance(value, Mapping)
             plain[key] = _plain(value) if nested else value
@@ -134,6 +156,19 @@ class _CheckpointNames:
 
 def from_model(model: Any, stored: Collection[str] = ()) -> Inventory:
     """The inventory of a model that `meta_model` built. The weights in `stored` are quantized already."""
+    with _blaming_the_config(model.config.model_type):
+        inventory = _inventory(model, stored)
+    for entry in inventory.entries:
+        too_wide = entry.role != "other" and max(entry.shape) > MAX_WIDTH
+        if too_wide or entry.count * math.prod(entry.shape) > MAX_ELEMENTS:
+            raise RecipeError(
+                f"{entry.member_name(0)} would have the shape {list(entry.shape)}, which is beyond any model's. "
+                "Check the sizes in its config.json."
+            )
+    return inventory
+
+
+def _inventory(model: Any, stored: Collection[str]) -> Inventory:
     checkpoint_names = _CheckpointNames(model)
     state = model.state_dict()
     shapes = {name: (tensor.shape, tensor.dtype) for name, tensor in state.items()}
@@ -207,6 +242,6 @@ def _extras(model: Any) -> tuple[str, ...]:
     text = model.config.get_text_config()
     extras = [*COMPUTED, r"^(model\.)?mtp[._]", *sorted(model._keys_to_ignore_on_load_unexpected or ())]
     # DeepSeek and its relatives store their draft head as further decoder layers.
-    for draft in range(min(getattr(text, "num_nextn_predict_layers", None) or 0, MAX_LAYERS)):
+    for draft in range(getattr(text, "num_nextn_predict_layers", None) or 0):
         extras.append(rf"^model\.(language_model\.)?layers\.{text.num_hidden_layers + draft}\.")
     return tuple(extras)

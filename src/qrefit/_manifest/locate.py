@@ -12,6 +12,7 @@ from torch import nn
 
 from qrefit._errors import RecipeError
 from qrefit._folders import read_json, weight_files
+from qrefit._manifest.config_checks import check_config
 from qrefit._manifest.inventory import Shapes
 
 SAFETENSORS_DTYPES = {
@@ -36,10 +37,19 @@ def model_config(model: Any, revision: str | None = None) -> dict[str, Any]:
 
     Only a hub id has a `revision`. Engines, too, ignore that of a folder.
     """
+    config = _read_config(model, revision)
+    check_config(config)
+    return config
+
+
+def _read_config(model: Any, revision: str | None) -> dict[str, Any]:
     if isinstance(model, str | os.PathLike):
         return read_json(_config_file(os.fspath(model), revision), RecipeError)
     if isinstance(model, Mapping):
-        return json.loads(json.dumps(dict(model), default=lambda value: str(value).removeprefix("torch.")))
+        try:
+            return json.loads(json.dumps(dict(model), default=lambda value: str(value).removeprefix("torch.")))
+        except (TypeError, ValueError, RecursionError) as error:
+            raise RecipeError(f"The configuration is not JSON ({error}). Give the contents of config.json.") from None
     config = getattr(model, "config", None) if isinstance(model, nn.Module) else model
     if config is None or not hasattr(config, "to_json_string"):
         raise RecipeError(

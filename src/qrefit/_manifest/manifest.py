@@ -53,7 +53,7 @@ class Manifest:
 
         `revision` is a hub model's. `config` takes the place of the model's own `config.json`.
         """
-        config = model_config(model, revision) if config is None else config
+        config = model_config(model if config is None else config, revision)
         stored = stored_quantized(model, config)
         try:
             found = from_model(meta_model(config, model_class(model) if isinstance(model, nn.Module) else None), stored)

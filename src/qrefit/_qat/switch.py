@@ -1,6 +1,6 @@
 """Turns QAT on and off."""
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -59,15 +59,13 @@ def enable_qat(
         RecipeError: The recipe does not suit the model. Nothing has changed.
         QrefitError: The model or one of its adapters is of a kind that QAT cannot cover. Nothing has changed.
     """
+    formats = _formats(weight_only)
     if megatron.is_megatron(model):
-        megatron.enable(model, recipe, weight_only, config)
+        megatron.enable(model, recipe, formats, config)
         return
     inner = transformers_model(model, recipe)
     if config is not None:
         raise QrefitError("`config` is for Megatron models. A transformers model has its own: leave it out.")
-    formats = frozenset(
-        get_format(name).name for name in ([weight_only] if isinstance(weight_only, str) else weight_only)
-    )
     forwards, sites = cover(inner, Manifest.resolve(inner, recipe), formats)
     for module, _ in forwards:
         _check_unpatched(module)
@@ -87,6 +85,13 @@ def enable_qat(
     vars(inner)[QAT] = Qat(recipe, formats, [module for module, _ in forwards], covered)
     if sites:
         scales.attach(inner)
+
+
+def _formats(weight_only: Any) -> frozenset[str]:
+    names = [weight_only] if isinstance(weight_only, str) else weight_only
+    if not isinstance(names, Iterable):
+        raise RecipeError(f"weight_only is {repr(weight_only)[:60]}. Give a list of formats, such as ['mxfp4'].")
+    return frozenset(get_format(name).name for name in names)
 
 
 def disable_qat(model: nn.Module | Sequence[nn.Module]) -> None:

@@ -7,7 +7,7 @@ from typing import Any
 from torch import nn
 
 from qrefit._errors import QrefitError, RecipeError
-from qrefit._formats import FORMATS, get_format
+from qrefit._formats import FORMATS
 from qrefit._manifest.choice import summary
 from qrefit._qat.megatron import internals
 from qrefit._qat.megatron.forwards import ExpertsForward, Forward, LinearForward, Projection, UnfusedForward
@@ -23,14 +23,13 @@ def enable(model: Any, recipe: Recipe, weight_only: Collection[str], config: Any
     """`enable_qat` for a Megatron model, or for a list of this rank's chunks."""
     if not isinstance(recipe, Recipe):
         raise RecipeError(f"The recipe is a {type(recipe).__name__}. Pass a qrefit.Recipe, or Recipe.load(path).")
-    formats = {get_format(name).name for name in ([weight_only] if isinstance(weight_only, str) else weight_only)}
     chunks = internals.chunks_of(model)
     layers = local_layers(chunks)
     wanted = [name for name in (recipe.linear, recipe.moe) if name]
     for layer in layers if wanted else ():
         internals.check_settings(layer.config)
     shards = [Shard(found) for found in match(layers, recipe, config)]
-    projections = [Projection(each, _rounds(each, formats)) for each in shards]
+    projections = [Projection(each, _rounds(each, weight_only)) for each in shards]
     forwards = _forwards(projections)
     total = max((layer.config.num_layers for layer in layers), default=0)
     if not shards and len(layers) == total > 0:
@@ -42,7 +41,7 @@ def enable(model: Any, recipe: Recipe, weight_only: Collection[str], config: Any
             stacklevel=3,
         )
     rounded = [name for name, role in ((recipe.linear, "linear"), (recipe.moe, "expert")) if recipe._rounding(role)]
-    needed = any(name and FORMATS[name].has_global and name not in formats for name in rounded)
+    needed = any(name and FORMATS[name].has_global and name not in weight_only for name in rounded)
     scales = BridgedScales(_share_scales(projections), [layer.number for layer in layers], total, needed)
     inners = [internals.unwrapped(chunk) for chunk in chunks]
     if STATE_KEY in vars(inners[0]):

@@ -11,6 +11,7 @@ from qrefit._dialects import read_config
 from qrefit._errors import RecipeError
 from qrefit._manifest import Manifest
 from qrefit._manifest.choice import summary
+from qrefit._manifest.config_checks import check_config
 from qrefit._manifest.locate import model_config
 from qrefit._recipe import Recipe
 from qrefit.engines.sglang._settings import KEY, kernels_of
@@ -34,6 +35,10 @@ def read_overrides(given: Any) -> dict[str, Any]:
             raise ValueError(f"it is a {type(overrides).__name__}")
     except (TypeError, ValueError, RecursionError) as error:
         raise RecipeError(f"json_model_override_args is not a JSON object ({error}). Write it as {{...}}.") from None
+    try:
+        check_config(overrides)
+    except RecipeError as error:
+        raise RecipeError(f"In json_model_override_args, {str(error).partition('. Repair')[0]}. Correct it.") from None
     return overrides
 
 

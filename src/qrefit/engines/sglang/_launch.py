@@ -13,7 +13,7 @@ from qrefit._manifest import Manifest
 from qrefit._manifest.locate import model_config
 from qrefit._recipe import Recipe
 from qrefit._recipe.activations import FLOAT_SCALES, Activations
-from qrefit.engines.sglang._backends import choose_backends
+from qrefit.engines.sglang._backends import FP4_GEMM, FP8_GEMM, MOE, choose_backends
 from qrefit.engines.sglang._configuration import (
     METHODS,
     QUANTIZATION,
@@ -61,6 +61,7 @@ def launch_args(
         raise RecipeError(f"SGLang loads a folder or a hub id, not a {type(model).__name__}. Save the model first.")
     if not isinstance(recipe, Recipe | None):
         raise RecipeError(f"The recipe is a {type(recipe).__name__}. Pass a qrefit.Recipe, or Recipe.load(path).")
+    _check_kinds(server_args)
     path = os.path.expanduser(model)
     if os.path.expanduser(server_args.pop("model_path", None) or path) != path:
         raise RecipeError(f"model_path names another model than {path}. Leave it out.")
@@ -129,6 +130,16 @@ def launch_args(
         OVERRIDES: json.dumps(overrides | {KEY: settings.to_json()}),
         "custom_weight_loader": list(dict.fromkeys([*([loaders] if isinstance(loaders, str) else loaders), LOADER])),
     }
+
+
+def _check_kinds(server_args: Mapping[str, Any]) -> None:
+    """For the arguments that qrefit reads as text. SGLang checks the others."""
+    for name in ("model_path", "revision", "load_format", "moe_a2a_backend", MOE, FP8_GEMM, FP4_GEMM):
+        if not isinstance(value := server_args.get(name), str | os.PathLike | None):
+            raise RecipeError(f"{name} must be text, not {repr(value)[:60]}.")
+    loaders = server_args.get("custom_weight_loader") or []
+    if not isinstance(loaders, str | list | tuple) or not all(isinstance(each, str) for each in loaders):
+        raise RecipeError(f"custom_weight_loader must be a list of dotted paths, not {repr(loaders)[:60]}.")
 
 
 def _foreign(asked: Any, on_disk: Any, method: str, recipe: Recipe | None) -> str | None:

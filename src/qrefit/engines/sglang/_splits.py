@@ -68,6 +68,12 @@ def _size(server_args: Mapping[str, Any], name: str) -> int:
     return size or 1
 
 
+def _count(config: Mapping[str, Any], name: str) -> int:
+    """0 where the model has no such count, or one for each layer."""
+    value = config.get(name)
+    return max(value, 0) if isinstance(value, int) else 0
+
+
 def _ways(entry: Entry, config: Mapping[str, Any], server_args: Mapping[str, Any]) -> int:
     module, tp = naming.module_of(entry.name), _size(server_args, "tp_size")
     if entry.role == "expert":
@@ -77,10 +83,10 @@ def _ways(entry: Entry, config: Mapping[str, Any], server_args: Mapping[str, Any
     if "shared_expert" in module:
         return tp if server_args.get("moe_a2a_backend") in (None, "none") else 1
     if ".mlp." in module:
-        return server_args.get("moe_dense_tp_size") or tp
+        return _size(server_args, "moe_dense_tp_size") if server_args.get("moe_dense_tp_size") else tp
     tp = max(1, tp // _size(server_args, "attn_cp_size"))
     if leaf_of(entry) in ("k_proj", "v_proj"):
-        return min(tp, config.get("num_key_value_heads") or tp)  # Ranks beyond the heads hold copies.
+        return min(tp, _count(config, "num_key_value_heads") or tp)  # Ranks beyond the heads hold copies.
     return tp
 
 
@@ -89,11 +95,11 @@ def _sections(entry: Entry, shapes: Mapping[str, tuple[int, ...]], config: Mappi
     leaf, rows = leaf_of(entry), entry.shape[0]
     if leaf in ("gate_up_proj", "input_linear", "in_proj_ba"):
         return [rows // 2] * 2
-    if leaf in ("in_proj_qkv", "in_proj_qkvz") and config.get("linear_num_key_heads"):
-        key = config["linear_num_key_heads"] * config.get("linear_key_head_dim", 0)
+    if leaf in ("in_proj_qkv", "in_proj_qkvz") and (heads := _count(config, "linear_num_key_heads")):
+        key = heads * _count(config, "linear_key_head_dim")
         return [key, (rows - 2 * key) // (2 if leaf == "in_proj_qkvz" else 1)]
-    if leaf == "qkv_proj" and (heads := config.get("num_attention_heads")):
-        shared = config.get("num_key_value_heads") or heads
+    if leaf == "qkv_proj" and (heads := _count(config, "num_attention_heads")):
+        shared = _count(config, "num_key_value_heads") or heads
         width = rows // (heads + 2 * shared)
         return [heads * width, max(shared, ways) * width]  # Ranks beyond the heads hold copies.
     steps = shapes.get(entry.name.replace(".in_proj.weight", ".dt_bias")) if leaf == "in_proj" else None
