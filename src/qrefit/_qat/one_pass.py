@@ -17,6 +17,7 @@ from qrefit._kernels.gpu.elements import bits, from_bits, largest, nan_unless_fi
 from qrefit._kernels.gpu.kernels import nvfp4_input, nvfp4_scaled
 from qrefit._kernels.gpu.launch import TYPES, has_native_instructions
 from qrefit._kernels.gpu.tiles import load_rounded, pointer, row_tile
+from qrefit._kernels.storage import all_ordinary
 
 TILE = 4096
 # Programs that share the second rounding of a matrix. Most return at once, so there are few.
@@ -77,7 +78,7 @@ def suits(tensor: torch.Tensor, guess: torch.Tensor | None = None) -> bool:
     if guess is not None and (guess.shape != tensor.shape[:-2] or guess.device != tensor.device or guess.numel() >> 16):
         return False
     plain = type(tensor) in (torch.Tensor, torch.nn.Parameter) and tensor.dtype in TYPES and tensor.numel() > 0
-    return plain and tensor.is_contiguous() and tensor.data_ptr() % 16 == 0 and tensor.shape[-1] % 16 == 0
+    return plain and all_ordinary([tensor]) and tensor.data_ptr() % 16 == 0 and tensor.shape[-1] % 16 == 0
 
 
 def round_from_guess(stack: torch.Tensor, guess: torch.Tensor, dtype: torch.dtype) -> tuple[torch.Tensor, torch.Tensor]:

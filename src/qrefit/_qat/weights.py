@@ -11,6 +11,7 @@ from torch import nn
 
 from qrefit._errors import QrefitError
 from qrefit._formats import FORMATS
+from qrefit._kernels import values_of
 from qrefit._qat import adapters
 from qrefit._qat.recompute import Recomputed
 from qrefit._qat.rounding import Guess, round_input, round_lone_weight, round_weight, shared_amax
@@ -53,6 +54,8 @@ class Weight:
                     "the matrices that engines fuse it with. Apply fully_shard to decoder layers, not to their "
                     "projections, and use no tensor or expert parallelism."
                 )
+            if not torch.compiler.is_compiling() and not tensor.is_meta:
+                values_of(tensor, self.name)  # Only for its error, which the kernels would give without the name.
         return master, deltas
 
     def rounded(
