@@ -86,12 +86,12 @@ def test_spoiled_recipes_and_arguments_work_or_are_refused(tmp_path):
     ("change", "message"),
     [
         ({"text_config": True}, "`text_config` is True, not an object"),
-        ({"text_config": {"model_type": []}}, r"`text_config.model_type` is \[\], not a name"),
+        ({"text_config": {"model_type": []}}, r"`text_config.model_type` is \[\], not text"),
         ({"torch_dtype": {}}, "`torch_dtype` is {}"),
         ({"num_labels": 10**9}, "`num_labels` is 1,000,000,000, and the limit is"),
         ({"vision_config": {"depth": 10**9}}, "`vision_config.depth` is 1,000,000,000"),
         ({"head_dim": 10**9}, r"o_proj.weight would have the shape \[256, 4000000000\]"),
-        ({"quantization_config": {"quant_method": "fp8", "weight_block_size": {}}}, "quantization"),
+        ({"quantization_config": {"quant_method": "fp8", "weight_block_size": {}}}, "weight_block_size` is {}"),
     ],
 )
 def test_the_error_names_the_field(tmp_path, change, message):

@@ -8,16 +8,21 @@ from qrefit._errors import RecipeError
 
 MAX_DEPTH = 16
 # The fields that qrefit itself reads, and what each must be if it is not null. transformers checks the others.
-_KINDS: dict[str, tuple[type, str]] = {
-    "text_config": (Mapping, "an object"),
-    "quantization_config": (Mapping, "an object"),
-    "compression_config": (Mapping, "an object"),
-    "architectures": (list, "a list of class names"),
-    "model_type": (str, "a name"),
-    "dtype": (str, "a name such as 'bfloat16'"),
-    "torch_dtype": (str, "a name such as 'bfloat16'"),
-    "num_nextn_predict_layers": (int, "a whole number"),
+# A dict stands for an object, in which `*` is every key, and a list for a list of its one kind.
+_WEIGHTS = {"num_bits": int, "strategy": str, "group_size": int, "block_structure": [int]}
+_GROUP = {"targets": [str], "weights": _WEIGHTS, "input_activations": {}}
+_QUANTIZATION = {"weight_block_size": [int], "config_groups": {"*": _GROUP}}
+_SECTION = {
+    "architectures": [str],
+    "model_type": str,
+    "dtype": str,
+    "torch_dtype": str,
+    "num_nextn_predict_layers": int,
+    "quantization_config": _QUANTIZATION,
+    "compression_config": _QUANTIZATION,
 }
+_CONFIG = _SECTION | {"text_config": _SECTION}
+_NOUNS = {dict: "an object", list: "a list", str: "text", int: "a whole number"}
 # transformers makes an object for each of these.
 _LIMITS = (
     (re.compile(r"(^|_)(layers|n_layer|depths?|blocks|codebooks)$"), 4096),
@@ -27,15 +32,21 @@ _LIMITS = (
 
 def check_config(config: Mapping[str, Any]) -> None:
     """Raises RecipeError for the first field that is of the wrong kind, or far too large."""
-    _check_kinds(config, "")
-    _check_kinds(config.get("text_config") or {}, "text_config.")
+    _check_kinds(config, _CONFIG, "")
     _check_counts(config, "", 0)
 
 
-def _check_kinds(section: Mapping[str, Any], prefix: str) -> None:
-    for key, (kind, expected) in _KINDS.items():
-        if (value := section.get(key)) is not None and not isinstance(value, kind):
-            raise RecipeError(f"`{prefix}{key}` is {repr(value)[:60]}, not {expected}. Repair the model's config.json.")
+def _check_kinds(value: Any, expected: Any, path: str) -> None:
+    kind: Any = expected if isinstance(expected, type) else type(expected)
+    if not isinstance(value, kind):
+        raise RecipeError(f"`{path[1:]}` is {repr(value)[:60]}, not {_NOUNS[kind]}. Repair the model's config.json.")
+    if kind is list:
+        for index, item in enumerate(value):
+            _check_kinds(item, expected[0], f"{path}[{index}]")
+    elif kind is dict:
+        for key, item in value.items():
+            if item is not None and (inner := expected.get(key, expected.get("*"))) is not None:
+                _check_kinds(item, inner, f"{path}.{key}")
 
 
 def _check_counts(section: Mapping[str, Any], prefix: str, depth: int) -> None:

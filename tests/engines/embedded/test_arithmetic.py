@@ -31,6 +31,8 @@ def reference(family, recipe, monkeypatch, **overrides):
     linear, routed = FORMATS.get(recipe.linear), FORMATS.get(recipe.moe)
     for name, module in model.named_modules():
         parent, _, leaf = name.rpartition(".")
+        if recipe.linear == "fp8" and leaf in ("in_proj_a", "in_proj_b"):
+            continue  # They have fewer rows than a block.
         if linear and isinstance(module, torch.nn.Linear) and "proj" in leaf and "visual" not in name:
             mates = next((group for group in FUSED if leaf in group), [leaf])
             amax = max(state[f"{parent}.{mate}.weight"].abs().max() for mate in mates)

@@ -43,7 +43,7 @@ class EmbeddedEngine:
             raise RecipeError(f"The recipe is a {type(recipe).__name__}. Pass a qrefit.Recipe, or Recipe.load(path).")
         self._device = _usable(device)
         checkpoint = Checkpoint(model_id_or_folder)
-        self._manifest = manifest = Manifest.resolve(checkpoint.config, recipe or Recipe())
+        self._manifest = manifest = Manifest.resolve(checkpoint.folder, recipe or Recipe(), config=checkpoint.config)
         if not any(entry.format for entry in manifest.entries):
             manifest.recipe._warn_unused(stacklevel=2)
         read = saved_runs if checkpoint.config.get("quantization_config") else quantized_runs
