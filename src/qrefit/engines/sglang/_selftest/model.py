@@ -60,7 +60,7 @@ def write_model(config: Mapping[str, Any], folder: Path, seed: int) -> None:
 def small_engine(*, old: bool, cpu: bool) -> dict[str, Any]:
     """On a GPU, decoding replays a CUDA graph, and many such engines fit side by side."""
     flags: dict[str, Any] = {"skip_tokenizer_init": True, "sampling_backend": "pytorch", "grammar_backend": "none"}
-    flags |= {"max_total_tokens": 2048, "max_running_requests": 4}
+    flags |= {"max_total_tokens": 2048, "max_running_requests": 4, "max_mamba_cache_size": 32}
     flags |= {"enable_multimodal": False} if old else {"disable_multimodal": True}  # There is no image processor.
     if cpu:
         flags["disable_hybrid_swa_memory"] = True  # The CPU's attention reads past a sliding window's own pool.
