@@ -96,6 +96,24 @@ def test_qat_on_other_layers_or_rules_than_the_engines_is_an_error(folder_of, re
         assert link.sync(model).version == 1
 
 
+@pytest.mark.filterwarnings("error::UserWarning")
+@pytest.mark.parametrize("kernels", [False, {"linear": True, "moe": False}])
+def test_a_links_recipe_follows_the_kernels_and_connects_again(folder_of, kernels):
+    model, launched = tiny_model("qwen3_moe"), Recipe("nvfp4", "nvfp4")
+    engine = EmbeddedEngine(folder_of("qwen3_moe"), launched, device="cpu")
+    vars(engine._manifest)["kernels"] = kernels  # As an engine on Marlin says in its handshake.
+    with qrefit.connect(engine, launched) as link:
+        served = link.recipe
+    assert served == Recipe("nvfp4", "nvfp4", activations=kernels)
+    qrefit.enable_qat(model, served)
+    qrefit.calibrate(model, served, [tokens()])
+    with qrefit.connect(engine, served) as link:
+        link.sync(model)
+        qrefit.enable_qat(model, launched)
+        with pytest.warns(UserWarning, match="kernel leaves them alone"):
+            link.sync(model)
+
+
 @pytest.mark.parametrize(
     ("engine_rounds", "handshake", "trainer_rounds", "weight_only", "message"),
     [

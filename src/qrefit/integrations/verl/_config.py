@@ -16,7 +16,7 @@ LORA = (
     "qrefit cannot serve LoRA as an adapter: SGLang wraps the layers that a refit rebuilds, and would add the adapter "
     "after quantization. Set actor_rollout_ref.model.lora.merge=true."
 )
-_OPTIONS = ("bucket_bytes", "in_flight", "lease_seconds", "on_failure", "rollback_on", "transport")
+_OPTIONS = ("bucket_bytes", "drain_seconds", "in_flight", "lease_seconds", "on_failure", "rollback_on", "transport")
 _VERL_BUCKET_MEGABYTES = 2048
 
 
