@@ -1,0 +1,158 @@
+"""Refits a tiny model of each family in real SGLang, and checks the engine against transformers.
+
+python -m tests.sglang.families                 # on this GPU, with CUDA graphs; prints the support table's rows
+python -m tests.sglang.families llama:fp8 smollm2:mxfp8 qwen3_moe:mxfp4:2     # family:format[:ranks]
+"""
+
+import argparse
+import concurrent.futures
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import traceback
+from pathlib import Path
+
+PRETRAINED = "HuggingFaceTB/SmolLM2-135M-Instruct"
+QUESTIONS = {"The capital of France is": "Paris", "One, two, three, four,": "five", "The opposite of hot is": "cold"}
+DENSE, ROUTED = ("llama", "phi3", "gemma3"), ("qwen3_moe", "qwen3_5_moe", "glm4_moe", "mixtral")
+CASES = [f"{family}:fp8" for family in DENSE + ROUTED] + [f"{family}:mxfp4" for family in ROUTED]
+CASES += ["llama:mxfp8", "phi3:mxfp8", "qwen3_moe:nvfp4", "qwen3_moe:bf16", "deepseek_v3:fp8", "smollm2:mxfp8"]
+
+
+def recipe_of(format):
+    import qrefit
+
+    return qrefit.Recipe(linear=None if format.endswith("fp4") else format, moe=format)
+
+
+def refused(link, model):
+    import qrefit
+
+    try:
+        link.check(model)
+    except qrefit.QrefitError as error:
+        assert "does not compute this model" in str(error), error
+        return True
+    return False
+
+
+def follow(family, format, folder, flags):
+    """Starts on A, and syncs B. Returns the check's worst report, and which wrong models it let pass."""
+    import sglang
+
+    import qrefit
+    from qrefit.engines.sglang import launch_args
+    from qrefit.engines.sglang._selftest.model import random_model
+    from tests import wrong_models
+    from tests.sglang import tiny_models
+
+    template = getattr(tiny_models, family)()
+    config = template.config.to_dict() | {"architectures": [type(template).__name__], "dtype": "bfloat16"}
+    a, b = (random_model(config, seed) for seed in range(2))
+    a.save_pretrained(folder)
+    engine = sglang.Engine(**launch_args(folder, recipe_of(format), **flags))
+    a, b = (model.to(flags.get("device", "cuda")) for model in (a, b))
+    try:
+        with qrefit.connect(engine) as link:
+            reports = [link.check(a)]
+            link.sync(b)
+            assert link.verify(b) == []
+            reports.append(link.check(b))
+            faults = [wrong_models.swap_gate_and_up, wrong_models.another_activation]
+            if any(".experts." in name for name in b.state_dict()):
+                faults.append(wrong_models.stale_router)
+            missed = [fault.__name__ for fault in faults if not refused(link, wrong_models.changed(b, fault))]
+    finally:
+        engine.shutdown()
+    return max(reports, key=lambda report: report.distance / report.bound), missed
+
+
+def answer(source, format, flags):
+    """Starts on dummy weights, so that all that the engine knows has come with the sync."""
+    import sglang
+    import transformers
+
+    import qrefit
+    from qrefit.engines.sglang import launch_args
+    from tests import wrong_models
+
+    tokenizer = transformers.AutoTokenizer.from_pretrained(source)
+    engine = sglang.Engine(**launch_args(source, recipe_of(format), **flags | {"load_format": "dummy"}))
+    model = transformers.AutoModelForCausalLM.from_pretrained(source, dtype="bfloat16").to(flags.get("device", "cuda"))
+    try:
+        with qrefit.connect(engine) as link:
+            link.sync(model)
+            prompts = tokenizer(list(QUESTIONS)).input_ids
+            replies = engine.generate(input_ids=prompts, sampling_params={"temperature": 0, "max_new_tokens": 6})
+            answers = [tokenizer.decode(reply["output_ids"]) for reply in replies]
+            print(answers)
+            assert all(word in text for word, text in zip(QUESTIONS.values(), answers, strict=True)), answers
+            reports = [link.check(model), link.check(model, prompts)]
+            faults = [wrong_models.swap_gate_and_up, wrong_models.another_activation]
+            missed = [fault.__name__ for fault in faults if not refused(link, wrong_models.changed(model, fault))]
+    finally:
+        engine.shutdown()
+    return max(reports, key=lambda report: report.distance / report.bound), missed
+
+
+def run_here(case, folder, pretrained):
+    from tests.sglang.harness import TEXT_ONLY, gpu_flags
+
+    family, format, *ranks = case.split(":")
+    flags = gpu_flags(log_level="info", decode_log_interval=8, max_mamba_cache_size=32, **TEXT_ONLY)
+    if ranks:
+        flags |= {"tp_size": int(ranks[0]), "disable_custom_all_reduce": True}
+    try:
+        if family == "smollm2":
+            report, missed = answer(pretrained, format, flags)
+        else:
+            report, missed = follow(family, format, folder / "model", flags)
+        result = vars(report) | {"error": f"the check missed {', '.join(missed)}" if missed else None}
+    except Exception as error:
+        traceback.print_exc()
+        result = {"error": f"{type(error).__name__}: {error}"}
+    (folder / "result.json").write_text(json.dumps(result))
+
+
+def run_apart(case, options):
+    """In a process of its own, since an engine that dies takes its maker along. Returns a verdict and a row."""
+    log = options.logs / f"{case.replace(':', '-')}.log"
+    with tempfile.TemporaryDirectory() as folder, log.open("w") as output:
+        command = [sys.executable, "-m", __spec__.name, case, "--here", folder, "--pretrained", options.pretrained]
+        environment = os.environ | {"SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE": f"file://{folder}/store"}
+        limited = ["timeout", "--signal=KILL", str(options.timeout), *command]
+        status = subprocess.run(limited, stdout=output, stderr=output, env=environment, check=False).returncode
+        file = Path(folder) / "result.json"
+        result = json.loads(file.read_text()) if file.exists() else {"error": f"it ended with status {status}"}
+    if not result["error"] and "cuda graph: True" not in log.read_text(errors="replace"):
+        result["error"] = "no CUDA graph was replayed"
+    if result["error"]:
+        return False, f"| {case} | FAILED: {result['error'][:400]} See {log}."
+    return True, f"| {case} | {result['k3']:.2g} | {result['distance']:.2g} | {result['bound']:.2g} |"
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("cases", nargs="*", default=CASES)
+    parser.add_argument("--jobs", type=int, default=os.cpu_count(), help="engines at a time")
+    parser.add_argument("--timeout", type=int, default=1800, help="seconds for each")
+    parser.add_argument("--logs", type=Path, default=Path("build/families"))
+    parser.add_argument("--pretrained", default=PRETRAINED, help="SmolLM2's hub id, or its folder")
+    parser.add_argument("--here", type=Path, help=argparse.SUPPRESS)
+    options = parser.parse_args()
+    if options.here:
+        return run_here(options.cases[0], options.here, options.pretrained)
+    options.logs.mkdir(parents=True, exist_ok=True)
+    print("| Case | k3 | Distance | Bound |\n|---|---|---|---|")
+    failures = 0
+    with concurrent.futures.ThreadPoolExecutor(options.jobs) as pool:
+        for passed, row in pool.map(lambda case: run_apart(case, options), options.cases):
+            print(row, flush=True)
+            failures += not passed
+    return 1 if failures else 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())

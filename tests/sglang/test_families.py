@@ -1,0 +1,29 @@
+"""Each family that SGLang's CPU engine can run computes what transformers does, before and after a sync.
+
+Its attention has no kernels for linear or latent attention. `python -m tests.sglang.families` runs those on a GPU.
+"""
+
+import multiprocessing
+
+import pytest
+
+from tests.sglang import families, in_process
+from tests.sglang.harness import OLD, TEXT_ONLY, cpu_flags
+
+FAMILIES = ["llama", "phi3", "gemma3", "qwen3_moe", "glm4_moe", "mixtral", "granite_moe"]
+IN_MXFP4 = () if OLD else ("qwen3_moe", "glm4_moe", "mixtral")
+
+
+def follow(family, format, folder):
+    # The engine's processes are forked from this one, which has imported SGLang already.
+    multiprocessing.set_start_method("fork", force=True)
+    multiprocessing.set_start_method = lambda *_, **__: None
+    return families.follow(family, format, folder, cpu_flags(disable_hybrid_swa_memory=True, **TEXT_ONLY))
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_the_engine_computes_the_model_of_transformers(family, tmp_path):
+    with in_process.children() as run:
+        report, missed = run(follow, family, "mxfp4" if family in IN_MXFP4 else "bf16", tmp_path)
+    assert report.distance < report.bound
+    assert missed == []
