@@ -11,10 +11,11 @@ import torch.distributed as dist
 from qrefit._errors import SyncError
 from qrefit._link.replica import Replica
 from qrefit._manifest.choice import summary
+from qrefit._manifest.entry import DEFAULT_INPUT_SCALE
 from qrefit._recipe import Recipe
 from qrefit._weights import model_of
 from qrefit._weights.handover import Handover
-from qrefit._weights.scales import QAT
+from qrefit._weights.scales import KEEP, QAT
 
 _Covered = frozenset[tuple[str, str, torch.dtype]]
 
@@ -41,7 +42,20 @@ class Agreement:
             self._check(*terms)
             self._check_dtypes(model, qat.covered)
             self._checked.add(terms)
-        return Handover(weights, renew=not verify, groups=groups, last=self._last)
+        unmeasured = KEEP if self._engines_keep_scales() else DEFAULT_INPUT_SCALE
+        return Handover(weights, renew=not verify, groups=groups, last=self._last, unmeasured=unmeasured)
+
+    def _engines_keep_scales(self) -> bool:
+        """Whether all engines know `KEEP`, and keep their NVFP4 activation scales where the trainer has none."""
+        if all(replica.hello["ranks"][0].get("keeps_scales") for replica in self._replicas):
+            return True
+        entries = self._replicas[0].manifest.entries
+        if any(entry.activations and part.name == "input_scale" for entry in entries for part in entry.parts):
+            self._warn(
+                "An engine runs an older qrefit, so NVFP4 activation scales that the trainer does not have become 1.0, "
+                "whatever the engines' checkpoint holds. Update qrefit there, or call qrefit.calibrate."
+            )
+        return False
 
     def commit(self, handover: Handover) -> None:
         """An engine has committed what was sent. Those that failed get the same scales with their next weights."""
@@ -50,7 +64,7 @@ class Agreement:
         handover.commit()
         if self._last is not None and self._last.exponents and not handover.exponents:
             self._warn(
-                "These weights came without NVFP4 activation scales, so the engine's are back at their default. "
+                "These weights came without NVFP4 activation scales, unlike those of the last sync. "
                 "Send the model or its state_dict(): named_parameters() has no scales."
             )
         if handover.owner is not None and not handover.groups and dist.is_initialized() and dist.get_world_size() > 1:

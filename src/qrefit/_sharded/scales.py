@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from qrefit._manifest.entry import Entry
 from qrefit._sharded.ranks import Ranks
 from qrefit._weights.handover import Handover
-from qrefit._weights.scales import MAX_EXPONENT, Exponents, scale_of
+from qrefit._weights.scales import MAX_EXPONENT, Exponents
 
 _NOTHING = -MAX_EXPONENT - 1
 
@@ -25,4 +25,4 @@ def settle_scales(ranks: Ranks, entries: Sequence[Entry], handover: Handover) ->
     chosen = [old if new == _NOTHING else new for old, new in zip(largest, largest[len(names) :], strict=False)]
     agreed = [None if value == _NOTHING else value for value in chosen]
     handover.exponents = in_use | {name: value for name, value in zip(names, agreed, strict=True) if name in in_use}
-    return dict(zip(places, map(scale_of, agreed), strict=True))
+    return dict(zip(places, map(handover.scale, agreed), strict=True))

@@ -56,7 +56,7 @@ class Rank:
         # The most that one bucket can need: all of the model, with each member aligned as a run of its own.
         limit = sum(entry.nbytes(1) * entry.count for entry in manifest.entries)
         place = {"id": self._id, "device": self.receiver.device.type, "host": host_id(), "pid": os.getpid()}
-        return {"digest": manifest.digest, "max_payload": limit, **place}
+        return {"digest": manifest.digest, "max_payload": limit, "keeps_scales": True, **place}
 
     def _on_manifest(self, message: Message) -> Message:
         return {"manifest": self.receiver.manifest.to_dict()}
