@@ -2,7 +2,6 @@
 
 import json
 import os
-import secrets
 import shutil
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -11,6 +10,7 @@ from pathlib import Path
 from safetensors import SafetensorError, safe_open
 
 from qrefit._errors import QrefitError
+from qrefit._export.partial import LOCK, clear_leftovers, partial_folder, previous_of
 
 _OWN_FILES = "qrefit_files"
 
@@ -36,7 +36,7 @@ def checked_destination(folder: str | os.PathLike[str], source: Path | None) -> 
     own = _own_files(path)
     inner = {name.partition("/")[0] for name in own if "/" in name and (path / name).parent.is_dir()}
     held = {*os.listdir(path), *(f"{name}/{each}" for name in inner for each in os.listdir(path / name))}
-    if foreign := sorted(held - own - inner):
+    if foreign := sorted(held - own - inner - {LOCK}):
         raise QrefitError(f"{folder} holds {foreign[0]}, which qrefit did not write. Give a new or empty folder.")
     config = path / "config.json"
     # transformers does not record the subfolder that it loaded. A quantized one cannot have been the source.
@@ -58,27 +58,20 @@ def _own_files(folder: Path) -> set[str]:
 def whole_or_nothing(folder: Path, nbytes: int) -> Iterator[Path]:
     """A hidden folder beside `folder`, which takes its place if the block ends without an error."""
     folder.parent.mkdir(parents=True, exist_ok=True)
+    clear_leftovers(folder)
     if (free := shutil.disk_usage(folder.parent).free) < nbytes:
         raise QrefitError(
             f"The checkpoint takes {nbytes / 1e9:.1f} GB, and {folder.parent} has {free / 1e9:.1f} GB free. Make room."
         )
-    partial = folder.with_name(f".{folder.name[:64]}.{secrets.token_hex(4)}.partial")
-    previous = partial.with_suffix(".previous")
-    partial.mkdir()
-    try:
+    with partial_folder(folder) as partial:
         yield partial
         for path in (*partial.rglob("*"), partial):
             _flush(path)
         if folder.exists():
             checked_destination(folder, None)  # Files may have come since the first check.
             shutil.copymode(folder, partial)
-            folder.rename(previous)
+            folder.rename(previous_of(partial))
         partial.rename(folder)
-    finally:
-        if previous.exists() and partial.exists():
-            previous.rename(folder)
-        shutil.rmtree(partial, ignore_errors=True)
-        shutil.rmtree(previous, ignore_errors=True)
 
 
 def _flush(path: Path) -> None:
