@@ -5,7 +5,7 @@ import torch
 from safetensors.torch import save_file
 
 from qrefit import QrefitError
-from qrefit._weights import Checkpoint, checkpoint, named_tensors
+from qrefit._weights import Checkpoint, named_tensors
 
 NAMES = ["model.layers.2.a", "model.layers.2.b", "model.layers.10.a", "model.norm"]
 
@@ -20,8 +20,7 @@ def folder(tmp_path):
     return tmp_path
 
 
-def test_shards_read_as_one_mapping_in_layer_order(folder, monkeypatch):
-    monkeypatch.setattr(checkpoint, "_MAPPED_BYTES", 30)
+def test_shards_read_as_one_mapping_in_layer_order(folder):
     save_file({"stale": torch.ones(1)}, folder / "other.safetensors")
     weights = Checkpoint(folder)
     held = list(named_tensors(weights).items)

@@ -1,7 +1,9 @@
 """`save`: a whole checkpoint folder, written with the memory of a few buckets."""
 
+import itertools
 import os
 import shutil
+import warnings
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from pathlib import Path
@@ -13,13 +15,16 @@ from qrefit._dialects import Dialect, SGLangDialect, get_dialect
 from qrefit._errors import QrefitError
 from qrefit._export.companions import companion_files, origin_of
 from qrefit._export.destination import checked_destination, ownership, whole_or_nothing
+from qrefit._export.drafts import left_behind, without_absent_drafts
+from qrefit._export.dtypes import shapes_of, with_stored_dtypes
 from qrefit._export.shards import Shards, Stored
-from qrefit._export.tensors import Pair, checkpoint_tensors, resolve_source
+from qrefit._export.tensors import Pair, checkpoint_tensors, require_config, resolve_source
+from qrefit._folders import pinned
 from qrefit._manifest import EXPERT, Manifest
 from qrefit._manifest.inventory import refuse_quantized
-from qrefit._manifest.locate import checkpoint_shapes
 from qrefit._recipe import Recipe
 from qrefit._weights import Checkpoint, model_of
+from qrefit._weights.stored_scales import StoredScales
 from qrefit.engines.sglang._ignore import quantization_config as sglang_config
 
 
@@ -55,6 +60,8 @@ def write_checkpoint(
             f"A {type(model).__name__} has no configuration to save. Pass a transformers model, a folder or a hub id, "
             "or take the tensors from export()."
         )
+    if module is None:
+        model = pinned(model)
     # What can be refused from the configuration is refused before any weights are downloaded.
     manifest = resolve_source(model if module is None else module, recipe)
     dialect.check(manifest)
@@ -64,16 +71,30 @@ def write_checkpoint(
     origin = weights.folder if module is None else origin_of(module)
     destination = checked_destination(folder, origin)
 
-    found = checkpoint_shapes(weights.folder) if module is None else {}
-    refuse_quantized(found)
-    extras = [Stored(name, dtype, tuple(shape)) for name, (shape, dtype) in found.items() if manifest.is_extra(name)]
+    scales = StoredScales(manifest)
+    if module is None:
+        checkpoint, found = weights, weights.shapes
+        require_config(checkpoint, manifest)
+        refuse_quantized(found)
+        carried = [name for name in found if manifest.is_extra(name)]
+    else:
+        # transformers drops a checkpoint's draft layers and activation scales as it loads it.
+        checkpoint, found, carried = _weights_of_origin(origin), {}, []
+        if checkpoint is not None:
+            carried = left_behind(manifest, checkpoint)
+            scales.read(checkpoint)
+    manifest = without_absent_drafts(with_stored_dtypes(manifest, shapes_of(weights)), carried)
+    extras = [Stored(name, checkpoint.shapes[name][1], tuple(checkpoint.shapes[name][0])) for name in carried]
     stacks = [name for name in found if name in manifest.sources and len(found[name][0]) == 3]
     shards = Shards([*_layout(manifest, dialect, [*stacks, *manifest.stacked]), *extras])
     companions = companion_files(manifest, _quantization_config(manifest, dialect, extras), origin, module)
+    tensors: Iterable[Pair] = checkpoint_tensors(manifest, weights, dialect, scales.values)
+    if module is not None:
+        tensors = itertools.chain(tensors, ((name, checkpoint[name]) for name in carried))
 
     try:
         with whole_or_nothing(destination, shards.nbytes) as partial:
-            tensors = _counted(checkpoint_tensors(manifest, weights, dialect), shards.nbytes, on_progress)
+            tensors = _counted(tensors, shards.nbytes, on_progress)
             shards.write(partial, tensors, ownership([*shards.files, *companions]))
             for name, content in companions.items():
                 (partial / name).parent.mkdir(exist_ok=True)
@@ -81,9 +102,20 @@ def write_checkpoint(
                     shutil.copyfile(content, partial / name)
                 else:
                     (partial / name).write_text(content, encoding="utf-8")
+            if module is None:
+                checkpoint.snapshot.check(each for each in companions.values() if isinstance(each, Path))
     except OSError as error:
         raise QrefitError(f"Cannot write {folder}: {error}. Nothing there has changed.") from error
     return manifest
+
+
+def _weights_of_origin(origin: Path | None) -> Any:
+    """The checkpoint that a model was loaded from, if it can still be read."""
+    try:
+        return Checkpoint.on_disk(origin) if origin is not None and (origin / "config.json").exists() else None
+    except QrefitError as error:
+        warnings.warn(f"Nothing is carried over from the weights that the model came from. {error}", stacklevel=4)
+        return None
 
 
 def _quantization_config(manifest: Manifest, dialect: Dialect, extras: Iterable[Stored]) -> dict[str, Any] | None:

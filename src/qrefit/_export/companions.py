@@ -8,11 +8,10 @@ import warnings
 from pathlib import Path
 from typing import Any
 
-from qrefit._folders import COMPANIONS
+from qrefit._folders import COMPANIONS, TEMPLATES, pinned
 from qrefit._manifest import Manifest
 from qrefit._manifest.architecture import compute_dtype
 
-_TEMPLATES = "additional_chat_templates"
 _CARRIED = [*COMPANIONS, "*.txt", "*.py"]
 _STALE = ["*.index.json", "config.json", "adapter_config.json", "hf_quant_config.json", "trainer_state.json", ".*"]
 
@@ -22,7 +21,7 @@ def origin_of(model: Any) -> Path | None:
     name = os.path.expanduser(model.config.name_or_path)
     if not name:
         return None
-    origin = Path(name) if os.path.isdir(name) else _snapshot(name, getattr(model.config, "_commit_hash", None))
+    origin = Path(pinned(name)) if os.path.isdir(name) else _snapshot(name, getattr(model.config, "_commit_hash", None))
     if origin is not None and not (origin / "config.json").exists():
         warnings.warn(
             f"The model seems to come from a subfolder of {name}, which transformers does not record, so the "
@@ -59,7 +58,7 @@ def companion_files(
     """By name, a file to copy or the text to write. `config.json` comes last, since nothing loads without it."""
     files: dict[str, Path | str] = {}
     if origin is not None:
-        for path in sorted([*origin.iterdir(), *origin.glob(f"{_TEMPLATES}/*.jinja")]):
+        for path in sorted([*origin.iterdir(), *origin.glob(f"{TEMPLATES}/*.jinja")]):
             if path.is_file() and _matches(path.name, _CARRIED) and not _matches(path.name, _STALE):
                 files[path.relative_to(origin).as_posix()] = path
     if getattr(model, "generation_config", None) is not None:

@@ -30,10 +30,15 @@ class _Run(NamedTuple):
     values: torch.Tensor  # [count, ...], in the entry's dtype.
 
 
-def export_stream(pairs: Iterable[Pair], chooser: Chooser, dialect: Dialect, input_scales: Scales) -> Iterator[Pair]:
-    """Holds nothing back but the matrices that wait for others with which they share a global scale."""
+def export_stream(
+    pairs: Iterable[Pair], chooser: Chooser, dialect: Dialect, input_scales: Scales, masters: bool
+) -> Iterator[Pair]:
+    """Holds nothing back but the matrices that wait for others with which they share a global scale.
+
+    Unless the tensors are `masters`, those that are not quantized keep their dtypes.
+    """
     waiting: dict[tuple[str, int], list[_Run]] = {}
-    for runs in _arrivals(pairs, chooser):
+    for runs in _arrivals(pairs, chooser, masters):
         entry, first, values = runs[0]
         if runs[1:] or not (entry.group and entry.format and FORMATS[entry.format].has_global):
             yield from _spelled(runs, dialect, input_scales)
@@ -51,7 +56,7 @@ def export_stream(pairs: Iterable[Pair], chooser: Chooser, dialect: Dialect, inp
     chooser.finish()
 
 
-def _arrivals(pairs: Iterable[Pair], chooser: Chooser) -> Iterator[list[_Run]]:
+def _arrivals(pairs: Iterable[Pair], chooser: Chooser, masters: bool) -> Iterator[list[_Run]]:
     """The runs of members in each tensor. Those of a fused stack come together."""
     seen: set[tuple[str, int]] = set()
     sizes: dict[str, tuple[int, int]] = {}
@@ -73,6 +78,8 @@ def _arrivals(pairs: Iterable[Pair], chooser: Chooser) -> Iterator[list[_Run]]:
             template, first = naming.split_member(name)
             found, stacks = [naming.new_entry(template, tensor.shape, dtype)], (tensor.unsqueeze(0),)
         entries = [chooser.choose(entry, first) for entry in found]
+        if not masters:
+            entries = [entry if entry.format else replace(entry, dtype=tensor.dtype) for entry in entries]
         chooser.check_qat()
         for entry in entries:
             for index in range(first, first + entry.count):

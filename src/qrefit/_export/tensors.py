@@ -1,5 +1,6 @@
 """`export`: weights to checkpoint tensors, lazily."""
 
+import json
 import os
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
@@ -7,8 +8,9 @@ from typing import Any
 import torch
 
 from qrefit._dialects import Dialect, get_dialect, members
-from qrefit._errors import RecipeError
-from qrefit._export.stream import export_stream
+from qrefit._errors import QrefitError, RecipeError
+from qrefit._export.dtypes import holds_masters, shapes_of, with_stored_dtypes
+from qrefit._export.stream import Scales, export_stream
 from qrefit._kernels import values_of
 from qrefit._manifest import Manifest
 from qrefit._manifest.choice import Chooser
@@ -16,6 +18,7 @@ from qrefit._manifest.locate import model_config
 from qrefit._recipe import Recipe
 from qrefit._sender import quantized_runs
 from qrefit._weights import Checkpoint, model_of, named_tensors
+from qrefit._weights.handover import Handover
 
 Pair = tuple[str, torch.Tensor]
 
@@ -47,15 +50,16 @@ def export(
         weights = Checkpoint(weights)
     if config is None:
         config = weights.folder if isinstance(weights, Checkpoint) else model_of(weights)
+    shapes = shapes_of(weights)
     if config is None:
         for format in filter(None, (recipe.linear, recipe.moe)):
             spelling.spelling(format)
         named = named_tensors(weights)
-        return export_stream(named.items, chooser, spelling, named.input_scales)
-    manifest = resolve_source(config, recipe)
+        return export_stream(named.items, chooser, spelling, named.input_scales, holds_masters(shapes))
+    manifest = with_stored_dtypes(resolve_source(config, recipe), shapes)
     for format in {entry.format for entry in manifest.entries if entry.format}:
         spelling.spelling(format)
-    pairs = checkpoint_tensors(manifest, weights, spelling)
+    pairs = checkpoint_tensors(manifest, weights, spelling, {})
     return ((name, tensor.detach().clone(memory_format=torch.contiguous_format)) for name, tensor in pairs)
 
 
@@ -74,14 +78,24 @@ def resolve_source(model: Any, recipe: Recipe) -> Manifest:
     return Manifest.resolve(model, recipe)
 
 
-def checkpoint_tensors(manifest: Manifest, weights: Any, dialect: Dialect) -> Iterator[Pair]:
-    """The manifest's tensors and the source's extras. Each is valid until the next is asked for."""
+def require_config(checkpoint: Checkpoint, manifest: Manifest) -> None:
+    """Raises unless the manifest, which was made first, is of this checkpoint."""
+    if json.dumps(checkpoint.config) != json.dumps(manifest.config):  # As text, since NaN does not equal itself.
+        raise QrefitError(f"{checkpoint.folder} changed while it was being read. Try again once it is whole.")
+
+
+def checkpoint_tensors(manifest: Manifest, weights: Any, dialect: Dialect, scales: Scales) -> Iterator[Pair]:
+    """The manifest's tensors and the source's extras. Each is valid until the next is asked for.
+
+    `scales` are the NVFP4 activation scales to use where the weights have none.
+    """
     extras: list[Pair] = []
     streamed = not isinstance(weights, Mapping | torch.nn.Module | list | tuple)
     if streamed:
         named = named_tensors(weights)
         weights = named._replace(items=_set_extras_aside(manifest, named.items, extras))
-    for entry, first, parts in quantized_runs(manifest, weights, bucket_bytes=BUCKET_BYTES):
+    handover = Handover(weights, scales=dict(scales))
+    for entry, first, parts in quantized_runs(manifest, handover, bucket_bytes=BUCKET_BYTES):
         yield from members(dialect.spell(entry, parts), first)
         while extras:
             yield extras.pop(0)

@@ -1,38 +1,54 @@
 """A safetensors checkpoint as a lazy mapping."""
 
+import json
 import os
 import re
 from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from safetensors import SafetensorError, safe_open
 
 from qrefit._errors import QrefitError
-from qrefit._folders import COMPANIONS, read_json, weight_files
+from qrefit._folders import COMPANIONS, Snapshot, read_json, weight_files
+from qrefit._manifest.inventory import Shapes
+from qrefit._manifest.locate import SAFETENSORS_DTYPES
 
-# Pages of a mapped file count as the process's memory until it is unmapped, so files are opened anew this often.
-_MAPPED_BYTES = 64 << 20
+
+class _Place(NamedTuple):
+    file: Path
+    start: int
+    shape: tuple[int, ...]
+    dtype: torch.dtype
 
 
 class Checkpoint(Mapping[str, torch.Tensor]):
-    """The tensors of a folder or a hub model, in layer order. Each is read when it is asked for."""
+    """The tensors of a folder or a hub model, in layer order. Each is read when it is asked for.
+
+    It stays with the folder that `model` led to at first, and raises if that folder's files change. Tensors are read
+    and not mapped: a mapped one would change with its file, and crash the process if the file were cut short.
+    """
 
     def __init__(self, model: str | os.PathLike[str], revision: str | None = None) -> None:
-        self.folder = _folder(model, revision)
-        self._open: dict[Path, Any] = {}
-        self._mapped = 0
-        files: dict[str, Path] = {}
-        if not (shards := weight_files(self.folder)):
+        self.folder = Path(os.path.realpath(_folder(model, revision)))
+        try:
+            self.snapshot = Snapshot(self.folder)
+            shards = weight_files(self.folder)
+        except OSError as error:
+            raise QrefitError(f"Cannot read {self.folder} ({error}). Keep it until it has been read.") from error
+        if not shards:
             raise QrefitError(f"{self.folder} holds no .safetensors weights. Save the model with save_pretrained().")
+        places: dict[str, _Place] = {}
         for file in shards:
-            for name in self._reader(file).keys():  # noqa: SIM118 (a reader is not iterable)
-                if files.setdefault(name, file) != file:
-                    raise QrefitError(f"{name} is in both {files[name]} and {file}. Remove the file that is stale.")
-        self._open.clear()
-        self._files = {name: files[name] for name in sorted(files, key=_layer_order)}
+            with self._reading(file):
+                header = _header(file)
+            for name, place in header.items():
+                if places.setdefault(name, place) is not place:
+                    raise QrefitError(f"{name} is in both {places[name].file} and {file}. Remove the stale file.")
+        self._places = {name: places[name] for name in sorted(places, key=_layer_order)}
 
     @classmethod
     def on_disk(cls, model: str | os.PathLike[str]) -> "Checkpoint | None":
@@ -44,38 +60,61 @@ class Checkpoint(Mapping[str, torch.Tensor]):
     @cached_property
     def config(self) -> dict[str, Any]:
         """The contents of `config.json`."""
-        return read_json(self.folder / "config.json")
+        with self._reading(file := self.folder / "config.json"):
+            return read_json(file)
 
     @property
     def generation_config(self) -> dict[str, Any]:
         """The contents of `generation_config.json`, which a checkpoint need not have."""
-        file = self.folder / "generation_config.json"
-        return read_json(file) if file.exists() else {}
+        with self._reading(file := self.folder / "generation_config.json"):
+            return read_json(file) if file.exists() else {}
+
+    @cached_property
+    def shapes(self) -> Shapes:
+        return {name: (place.shape, place.dtype) for name, place in self._places.items()}
 
     def __getitem__(self, name: str) -> torch.Tensor:
-        tensor = self._reader(self._files[name]).get_tensor(name)
-        self._mapped += tensor.nbytes
-        if self._mapped > _MAPPED_BYTES:
-            self._open.clear()
-            self._mapped = 0
+        file, start, shape, dtype = self._places[name]
+        tensor = torch.empty(shape, dtype=dtype, device="cpu")
+        with self._reading(file), file.open("rb") as stream:
+            stream.seek(start)
+            if stream.readinto(tensor.view(-1).view(torch.uint8).numpy().data) != tensor.nbytes:
+                raise OSError(f"it ends within {name}")
         return tensor
 
     def __contains__(self, name: object) -> bool:
-        return name in self._files
+        return name in self._places
 
     def __iter__(self) -> Iterator[str]:
-        return iter(self._files)
+        yield from self._places
+        # A writer that was half-way through the files when they were opened has gone on since.
+        self.snapshot.check_weights()
 
     def __len__(self) -> int:
-        return len(self._files)
+        return len(self._places)
 
-    def _reader(self, file: Path) -> Any:
-        if file not in self._open:
-            try:
-                self._open[file] = safe_open(file, framework="pt")
-            except (OSError, SafetensorError) as error:
-                raise QrefitError(f"Cannot read {file} ({error}). Save or download the model again.") from error
-        return self._open[file]
+    @contextmanager
+    def _reading(self, file: Path) -> Iterator[None]:
+        try:
+            yield
+        except (OSError, SafetensorError, ValueError) as error:
+            raise QrefitError(f"Cannot read {file} ({error}). Save or download the model again.") from error
+        finally:
+            self.snapshot.check([file])
+
+
+def _header(file: Path) -> dict[str, _Place]:
+    with safe_open(file, framework="pt"), file.open("rb") as stream:  # The library checks it, but hides its offsets.
+        size = int.from_bytes(stream.read(8), "little")
+        header = json.loads(stream.read(min(size, file.stat().st_size)))
+    header.pop("__metadata__", None)
+    places = {}
+    for name, each in header.items():
+        if each["dtype"] not in SAFETENSORS_DTYPES:
+            raise ValueError(f"{name} has the dtype {each['dtype']}, which qrefit does not read")
+        start = 8 + size + each["data_offsets"][0]
+        places[name] = _Place(file, start, tuple(each["shape"]), SAFETENSORS_DTYPES[each["dtype"]])
+    return places
 
 
 def _layer_order(name: str) -> list[str | int]:

@@ -40,7 +40,7 @@ class Handover:
     state: ScaleState | None = None
     owner: Owner | None = None
     exponents: Exponents = field(default_factory=dict)
-    scales: dict[str, torch.Tensor] = field(default_factory=dict)
+    scales: dict[str, torch.Tensor] = field(default_factory=dict)  # Those given stay until measured ones come.
 
     def take(self, state: ScaleState, owner: Owner | None, tensors: Iterable[object] = ()) -> None:
         self.state, self.owner, self.exponents = state, owner, state.in_use
@@ -51,8 +51,9 @@ class Handover:
         elif self.last is not None and self.last.state == state:
             # A state_dict from before that sync does not know that its proposals are in use now.
             self.exponents = self.last.exponents
-        values = torch.tensor(list(map(self.scale, self.exponents.values())), dtype=torch.float32, device="cpu")
-        self.scales.update(zip(self.exponents, values.unbind(), strict=True))
+        new = {name: each for name, each in self.exponents.items() if each is not None or name not in self.scales}
+        values = torch.tensor(list(map(self.scale, new.values())), dtype=torch.float32, device="cpu")
+        self.scales.update(zip(new, values.unbind(), strict=True))
 
     def scale(self, exponent: int | None) -> float:
         """What to send for an exponent."""

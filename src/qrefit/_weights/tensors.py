@@ -43,15 +43,15 @@ def named_tensors(weights: Any) -> NamedTensors:
     if isinstance(weights, nn.Module):
         return _of_module(weights, handover)
     if isinstance(weights, dict) and _is_plain(weights):
-        return NamedTensors(weights.items(), False, {})
+        return NamedTensors(weights.items(), False, handover.scales)
+    if isinstance(weights, Checkpoint):
+        for name in [name for name in weights if is_state(name)][:1]:
+            handover.take_tensor(weights[name])
+        return NamedTensors((pair for pair in weights.items() if not is_state(pair[0])), False, handover.scales)
     if isinstance(weights, Mapping) and not isinstance(weights, dict):
         # Its tensors are read when they are asked for, and its scales are needed first.
         names = sorted(weights, key=lambda name: not is_state(str(name)))
         pairs: Iterable[Any] = ((name, weights[name]) for name in names)
-        if isinstance(weights, Checkpoint):
-            if names and is_state(names[0]):
-                return NamedTensors(handover.sift(pairs), False, handover.scales)
-            return NamedTensors(iter(weights.items()), False, {})
     else:
         pairs = weights.items() if isinstance(weights, dict) else weights
     if isinstance(weights, str | bytes | PathLike | torch.Tensor) or not isinstance(weights, Iterable):
