@@ -65,6 +65,8 @@ def _blaming_the_config(kind: str) -> Iterator[None]:
         raise
     except Exception as error:
         cause = " ".join(str(error).split())[:300] or type(error).__name__
+        if isinstance(error, KeyError):
+            cause = f"it looks for {cause} in vain"
         raise RecipeError(f"transformers cannot build this {kind} model: {cause}. Check its config.json.") from error
 
 
