@@ -157,6 +157,9 @@ def test_prompts_may_have_any_lengths_and_bad_input_is_named(start):
         model.lm_head.weight.data[0, 0] = math.nan
         with pytest.raises(qrefit.QrefitError, match="trainer's own logits"):
             link.check(model)
+        model.lm_head.weight.untyped_storage().resize_(0)
+        with pytest.raises(qrefit.QrefitError, match=r"lm_head\.weight has no memory"):
+            link.check(model)
 
 
 def test_a_blocked_engine_says_so(start):

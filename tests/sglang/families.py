@@ -19,6 +19,12 @@ QUESTIONS = {"The capital of France is": "Paris", "One, two, three, four,": "fiv
 DENSE, ROUTED = ("llama", "phi3", "gemma3"), ("qwen3_moe", "qwen3_5_moe", "glm4_moe", "mixtral")
 CASES = [f"{family}:fp8" for family in DENSE + ROUTED] + [f"{family}:mxfp4" for family in ROUTED]
 CASES += ["llama:mxfp8", "phi3:mxfp8", "qwen3_moe:nvfp4", "qwen3_moe:bf16", "deepseek_v3:fp8", "smollm2:mxfp8"]
+CASES += ["deep_moe:fp8", "deep_moe:mxfp4"]
+VARIANTS = {
+    "deepseek_v3": ("deepseek_v3", {"kv_lora_rank": 512}),  # Triton's latent attention takes no other.
+    # As deep and as finely routed as Qwen3-30B-A3B, so that nearly every token meets a near tie in some router.
+    "deep_moe": ("qwen3_moe", {"num_hidden_layers": 48, "num_local_experts": 128, "num_experts_per_tok": 8}),
+}
 
 
 def recipe_of(format):
@@ -48,8 +54,9 @@ def follow(family, format, folder, flags):
     from tests import wrong_models
     from tests.sglang import tiny_models
 
-    template = getattr(tiny_models, family)()
-    config = template.config.to_dict() | {"architectures": [type(template).__name__], "dtype": "bfloat16"}
+    base, changes = VARIANTS.get(family, (family, {}))
+    template = getattr(tiny_models, base)()
+    config = template.config.to_dict() | changes | {"architectures": [type(template).__name__], "dtype": "bfloat16"}
     a, b = (random_model(config, seed) for seed in range(2))
     a.save_pretrained(folder)
     engine = sglang.Engine(**launch_args(folder, recipe_of(format), **flags))

@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 from qrefit._errors import QrefitError
+from qrefit._kernels.storage import values_of
 from qrefit._transaction.scores import MAX_PROMPTS, MAX_TOKENS
 from qrefit._weights import model_of
 from qrefit._weights.derived import is_sharded
@@ -32,6 +33,10 @@ class Subject:
                 "This model is sharded, so all its ranks must run it. Give connect their process group, and call "
                 "check on each of them."
             )
+        tensor: Any
+        for name, tensor in (*model.named_parameters(), *model.named_buffers()):
+            # A forward pass through freed storage would crash the process.
+            values_of(tensor.to_local() if is_sharded(tensor) else tensor, name)
         self._outer = _without_replication(model)
         embedding = self.inner.get_input_embeddings()
         self.vocabulary: int = getattr(embedding, "num_embeddings", None) or embedding.weight.shape[0]

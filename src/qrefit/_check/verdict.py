@@ -15,6 +15,7 @@ from qrefit._errors import QrefitError
 from qrefit._manifest import Manifest
 
 _PHASES = {PREFILL: "prefill", DECODING: "decoding"}
+_NAMED_ENGINES = 8
 
 
 @dataclass(frozen=True)
@@ -73,6 +74,8 @@ def judge(subject: Subject, manifest: Manifest, rollouts: Sequence[Rollout]) -> 
             )
     if not lines:
         return report
+    if others := len(lines[_NAMED_ENGINES:]):
+        lines[_NAMED_ENGINES:] = [f"{others} more of the {len(rollouts)} engines fail."]
     error = CheckFailed(
         f"{' '.join(lines)} k3 is {report.k3:.3g}. If the model has changed since the last sync, sync it. If `verify` "
         "finds nothing, the engine loads or runs this model wrongly, or rounds what the recipe does not, such as its "
