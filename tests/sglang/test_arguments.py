@@ -1,7 +1,9 @@
 """What `launch_args` makes, as SGLang's own parser, configuration classes and name matching read it."""
 
 import argparse
+import os
 import re
+import shutil
 
 import pytest
 import torch
@@ -90,9 +92,41 @@ def test_refused_features_go_by_sglangs_names_and_are_off_by_default():
     harmless = {name: values for feature in FEATURES for name, values in feature.harmless.items()}
     newer = {"attn_dp_size", "weight_cache_mode", "startup_weight_load_mode"}
     newer |= {"enable_flexkv", "enable_unified_cache_external_linker"}
+    newer |= {"dwdp_size", "dense_dwdp_size", "shared_experts_dwdp_size", "radix_cache_backend", "enable_hi_engram"}
+    newer |= {"enable_paged_experts", "enable_nvidia_megakernel", "enable_amd_monokernel"}
     only_other = newer if OLD else {"torchao_config"}
     assert {name for name in harmless if not hasattr(defaults, name)} == only_other
     assert not [name for name, values in harmless.items() if getattr(defaults, name, None) not in (None, *values)]
+
+
+def start_with(arguments, environment):
+    os.environ.update(environment)
+    in_process.load_engine(arguments)
+
+
+def test_the_plugin_refuses_what_launch_args_never_saw(run, checkpoints):
+    arguments = launch_args(checkpoints("qwen3_moe")[0], device="cpu")
+    with pytest.raises(RecipeError, match="SGLANG_RUST_SERVER=1"):
+        run(start_with, arguments, {"SGLANG_RUST_SERVER": "1"})
+    added = {"hicache_storage_backend": "file"} if OLD else {"radix_cache_backend": "flexkv"}
+    with pytest.raises(RecipeError, match=f"KV cache outside the engine.*{next(iter(added))}"):
+        run(start_with, arguments | added, {})
+
+
+def test_the_plugin_reads_arguments_as_sglang_resolved_them(run, checkpoints, tmp_path):
+    """A checkpoint that looks like Mistral's own makes SGLang change `load_format`."""
+    folder = shutil.copytree(checkpoints("mixtral")[0], tmp_path / "mixtral")
+    arguments = launch_args(folder, device="cpu")
+    (folder / "params.json").write_text("{}")
+    (folder / "model.safetensors").rename(folder / "consolidated.safetensors")
+    with pytest.raises(RecipeError, match=r"this way of loading.*load_format='mistral'"):
+        run(start_with, arguments, {})
+
+
+@pytest.mark.parametrize("argument", [{"radix_cache_backend": "flexkv"}, {"dwdp_size": 2}, {"language_only": True}])
+def test_launch_args_refuses_other_ways_to_the_same_features(argument, checkpoints):
+    with pytest.raises(RecipeError, match=f"Leave out {next(iter(argument))}="):
+        launch_args(checkpoints("qwen3_moe")[0], device="cpu", **argument)
 
 
 def test_flags_become_keywords(tmp_path):

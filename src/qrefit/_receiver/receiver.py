@@ -17,6 +17,7 @@ from qrefit._receiver.census import dotted, take_census
 from qrefit._receiver.guards import guard_layers, refuse_unplaced
 from qrefit._receiver.image import HeldImage
 from qrefit._receiver.kept_scales import KeptScales
+from qrefit._receiver.late import LateTensors
 from qrefit._receiver.layer import Layer
 from qrefit._receiver.learn import Learner
 from qrefit._receiver.notices import Notices
@@ -24,6 +25,7 @@ from qrefit._receiver.probe import probe_parts
 from qrefit._receiver.rollback import Rollback
 from qrefit._receiver.site import Image, find_sites
 from qrefit._receiver.storage import address, whole
+from qrefit._receiver.unwritten import Unwritten
 from qrefit._weights.stored_scales import StoredScales
 
 
@@ -63,8 +65,10 @@ class Receiver:
         self._sites = find_sites(manifest.layers, adapter, blank, self.notices)
         self._elsewhere = guard_layers(self._sites.values(), manifest, dialect)
         refuse_unplaced(set.intersection(*map(set, gather(self._elsewhere))))
+        self._unwritten = Unwritten(blank.modules)
         self._return_memory()
-        self._learner = Learner(set(take_census(blank.modules).tensors))
+        cold_paths = set(take_census(blank.modules).tensors)
+        self._learner, self._late = Learner(cold_paths), LateTensors(blank.modules, cold_paths)
         self._layers: dict[str, Layer] = {}
         self._scales = KeptScales(manifest, scales)
         self._rollback = Rollback(self.device, self.notices)
@@ -135,12 +139,18 @@ class Receiver:
         finally:
             self.wait()
 
+    def _storages(self) -> set[int]:
+        """The addresses of the storages that a sync writes."""
+        return {address(storage) for layer in self._layers.values() for storage in layer.storages}
+
     def _take(self, name: str, parts: Mapping[int, Parts]) -> None:
         with _working_on(name):
             parts = self._scales.filled(name, parts, adopt=not self._verifying)
             if self._verifying:
                 self._differing += self._layers[name].differences(self._image(parts))
             else:
+                if not self._written:
+                    self._late.find(self._storages())
                 self._rollback.save(name)
                 self._written.append(name)
                 self._layers[name].refit(self._image(parts))
@@ -159,20 +169,32 @@ class Receiver:
         """Raises unless every entry has arrived. For a verification, returns the tensors that differ."""
         if not staged:
             self._open_assembly().require_complete()
-        return self._differing
+        if self._verifying:
+            self._late.find(written := self._storages())
+            return self._differing + self._late.differences() + self._unwritten.differences(written)
+        self._refresh()
+        return []
+
+    def _refresh(self) -> None:
+        with _working_on("what it derives from its weights"):
+            self._late.refresh()
+        self.wait()
 
     def roll_back(self, image: HeldImage | None = None) -> bool:
         """Undoes the attempt, from `image` or from its copy. Returns whether live storage is as it was before."""
         self._scales.roll_back()
-        if self._written and image is not None:
+        if not self._written:
+            return True
+        if image is not None:
             self.rebuild(image, set(self._written))
-            self._written = []
-        elif self._written and self._rollback.place:
+        elif self._rollback.place:
             with _working_on("its previous weights"):
                 self._rollback.restore(self._written)
-            self.wait()
-            self._written = []
-        return not self._written
+        else:
+            return False
+        self._refresh()
+        self._written = []
+        return True
 
     def end(self) -> None:
         """Frees the attempt's staging and its rollback copy."""
@@ -184,7 +206,8 @@ class Receiver:
         """Before the engine wipes its memory: saves on the host all that a sync would not write again."""
         self.learn()
         layers = self._layers.values()
-        rewritten = {address(storage) for layer in layers for storage in layer.storages}
+        rewritten = self._storages()
+        self._late.find(rewritten)
         rewritten -= {address(layer.in_place[seed]) for layer in layers for seed in layer.unchanged}
         storages = {address(tensor): whole(tensor) for tensor in self.live_tensors().values()}
         self._asleep = [(each, each.to("cpu", copy=True)) for key, each in storages.items() if key not in rewritten]

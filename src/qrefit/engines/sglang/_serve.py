@@ -24,8 +24,8 @@ def serve(arguments: Mapping[str, Any]) -> None:
     checkpoint = None
     if not refittable:
         logger.warning("This quantization is none of qrefit's formats: SGLang serves it, and qrefit cannot refit it.")
-    elif any(arguments.get(name) for name in ("grpc_mode", "use_ray", "encoder_only")):
-        raise RecipeError("qrefit serve starts SGLang's HTTP server. Leave out --grpc-mode, --use-ray, --encoder-only.")
+    elif arguments.get("use_ray"):
+        raise RecipeError("qrefit serve starts SGLang's HTTP server. Leave out --use-ray.")
     elif arguments.get("load_format") == "dummy":
         checkpoint = Checkpoint(arguments["model_path"], arguments.get("revision"))
 

@@ -1,4 +1,7 @@
-"""Features of SGLang under which a refit would not be whole. They are refused before anything is loaded."""
+"""Features of SGLang under which a refit would not be whole. They are refused before anything is loaded.
+
+`launch_args` checks what the user wrote. The plugin checks what SGLang made of it, in the engine's own environment.
+"""
 
 import os
 from collections.abc import Mapping
@@ -17,6 +20,11 @@ OFF = (False,)
 ONE = (1,)
 FEATURES = (
     Feature("pipeline parallelism", "its stages do not commit together", {"pp_size": ONE}),
+    Feature(
+        "weights fetched from other ranks (DWDP)",
+        "they are not in the storage that a refit writes to",
+        {"dwdp_size": ONE, "dense_dwdp_size": ONE, "shared_experts_dwdp_size": ONE},
+    ),
     Feature(
         "data parallelism inside one engine",
         "its replicas do not commit together (start several engines, and give connect the list)",
@@ -43,7 +51,13 @@ FEATURES = (
     Feature(
         "CPU weight offload",
         "the weights are not in the storage that a refit writes to",
-        {"cpu_offload_gb": (0,), "offload_group_size": (-1, 0), "kt_weight_path": ()},
+        {
+            "cpu_offload_gb": (0,),
+            "offload_group_size": (-1, 0),
+            "kt_weight_path": (),
+            "enable_paged_experts": OFF,
+            "enable_hi_engram": OFF,
+        },
     ),
     Feature(
         "a KV cache outside the engine",
@@ -52,6 +66,7 @@ FEATURES = (
             "hicache_storage_backend": (),
             "enable_lmcache": OFF,
             "enable_flexkv": OFF,
+            "radix_cache_backend": (),
             "enable_unified_cache_external_linker": OFF,
         },
     ),
@@ -59,6 +74,22 @@ FEATURES = (
         "prefill and decode disaggregated",
         "a request would span two engines that do not commit together",
         {"disaggregation_mode": ("null",)},
+    ),
+    Feature(
+        "its encoder in another server",
+        "the two would not commit together",
+        {"language_only": OFF, "encoder_only": OFF},
+    ),
+    Feature(
+        "a cache of image embeddings outside the engine",
+        "a commit cannot flush it, so it would serve what the old weights computed",
+        {"enable_mm_global_cache": OFF},
+    ),
+    Feature("a gRPC server", "its requests go around the gate that holds them back during a sync", {"grpc_mode": OFF}),
+    Feature(
+        "a megakernel",
+        "it keeps copies of the weights that SGLang cannot rebuild",
+        {"enable_nvidia_megakernel": OFF, "enable_amd_monokernel": OFF},
     ),
     Feature("the IPC weight cache", "its weights belong to another process", {"weight_cache_mode": ("off",)}),
     Feature(
@@ -88,6 +119,11 @@ def refuse_unsupported(server_args: Mapping[str, Any]) -> None:
                     f"qrefit cannot refit an engine with {feature.name}: {feature.reason}. "
                     f"Leave out {argument}={value!r}."
                 )
+    if (rust := os.environ.get("SGLANG_RUST_SERVER", "")).lower() not in ("", "0", "false", "no", "n", "off"):
+        raise RecipeError(
+            f"With SGLANG_RUST_SERVER={rust}, requests go around the gate that holds them back during a sync, and "
+            "while the engine has no whole version of the weights. Unset it."
+        )
     plugins = os.environ.get("SGLANG_PLUGINS", "").strip()
     if plugins and "qrefit" not in (name.strip() for name in plugins.split(",")):
         raise RecipeError(f"SGLANG_PLUGINS={plugins} keeps qrefit's plugin out of the engine. Add qrefit to it.")

@@ -6,22 +6,26 @@ from contextvars import ContextVar
 from typing import Any
 
 from qrefit._errors import QrefitError
-from qrefit.engines.sglang._plugin import internals, load_weights
+from qrefit.engines.sglang._plugin import closed, internals, load_weights
 from qrefit.engines.sglang._plugin.cold_load import ColdLoad
 from qrefit.engines.sglang._plugin.front import Front, front_of
 from qrefit.engines.sglang._plugin.route import add_route
 from qrefit.engines.sglang._plugin.worker import Worker, explain_failure, gather, worker_of
 from qrefit.engines.sglang._settings import LOADER, Settings
+from qrefit.engines.sglang._unsupported import refuse_unsupported
 
 Original = Callable[..., Any]
 
 _cold_load: ContextVar[ColdLoad | None] = ContextVar("cold_load", default=None)
-_STOCK_UPDATE = "qrefit owns this engine's weights, and a stock update would corrupt them. Use qrefit.connect."
 
 
 def _settings(server_args: Any) -> Settings | None:
     settings = Settings.from_server_args(server_args)
-    if settings is not None and (dead := internals.dead_hooks()):
+    if settings is None:
+        return None
+    # `launch_args` saw neither what SGLang made of its arguments, nor what was added since, nor this environment.
+    refuse_unsupported(internals.resolved_arguments(server_args))
+    if dead := internals.dead_hooks():
         raise QrefitError(f"qrefit cannot hook {dead[0]} in SGLang {internals.version()}. Use SGLang 1.0.1 or 0.5.12.")
     return settings
 
@@ -91,13 +95,6 @@ def _in_front(action: Callable[..., Any]) -> Original:
     return hook
 
 
-def _refuse(*rest: object) -> Original:
-    async def refuse(front: Front, proceed: Original, request: Any) -> tuple[object, ...]:
-        return False, _STOCK_UPDATE, *rest
-
-    return _in_front(refuse)
-
-
 def register_hooks() -> None:
     hooks: dict[str, Original] = {
         "load_model": load_model,
@@ -109,8 +106,7 @@ def register_hooks() -> None:
         "user_pause": _in_front(Front.user_pause),
         "sleep": _in_front(Front.sleep),
         "wake": _in_front(Front.wake),
-        "stock_update": _refuse(),
-        "stock_reload": _refuse(0),
+        **closed.HOOKS,
     }
     for name, targets in internals.targets().items():
         for target in targets:

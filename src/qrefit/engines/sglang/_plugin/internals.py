@@ -6,6 +6,7 @@ import importlib
 import pkgutil
 import sys
 from collections.abc import Callable, Iterator
+from types import SimpleNamespace
 from typing import Any
 
 from qrefit.engines.sglang._settings import LOADER
@@ -13,6 +14,8 @@ from qrefit.engines.sglang._settings import LOADER
 _SRT = "sglang.srt"
 _TOKENIZER = f"{_SRT}.managers.tokenizer_manager.TokenizerManager"
 _CONTROL = f"{_SRT}.managers.tokenizer_control_mixin.TokenizerControlMixin"
+# The weight checker's actions that write nothing.
+READING_CHECKS = ("snapshot", "compare", "checksum", "raw_checksum")
 
 
 def _module(name: str) -> Any:
@@ -48,6 +51,8 @@ def targets() -> dict[str, list[str]]:
         "sleep": [f"{_CONTROL}.release_memory_occupation"],
         "wake": [f"{_CONTROL}.resume_memory_occupation"],
         "stock_update": [f"{_CONTROL}.{name}" for name in routes + ([] if is_old() else ["begin_weight_update"])],
+        "check_weights": [f"{_CONTROL}.check_weights"],
+        "attach_storage": [f"{_CONTROL}.attach_hicache_storage"],
         "stock_reload": [f"{_TOKENIZER}.update_weights_from_disk"],
     }
 
@@ -68,6 +73,11 @@ def dead_hooks() -> list[str]:
 
     applied = _module("plugins.hook_registry").HookRegistry._patched
     return [target for each in targets().values() for target in each if not is_wrapped(target)]
+
+
+def resolved_arguments(server_args: Any) -> dict[str, Any]:
+    """What the engine goes by. 1.0.1 keeps that apart from what it was given."""
+    return dict(vars(server_args) if is_old() else server_args.resolved_dict())
 
 
 # In a scheduler's process.
@@ -98,6 +108,19 @@ def renames_block_scales(module: Any) -> bool:
 def rank_group() -> Any:
     """All the engine's ranks, for messages between their CPUs."""
     return _module("distributed.parallel_state").get_tp_group().cpu_group
+
+
+def gathered_weights(runner: Any) -> Iterator[tuple[Any, Callable[[], None]]]:
+    """Each module whose weights decode context parallelism copies from all its ranks, and the step that does so."""
+    parallel = None if is_old() else _module("runtime_context").get_parallel()
+    if parallel is None or not parallel.dcp_enabled:
+        return
+    for module in runner.model.modules():
+        if getattr(module, "w_kc_qrep", None) is not None:
+            # One module at a time, so that no second copy of them all is made.
+            yield module, functools.partial(type(runner)._prepare_replicated_q_proj, SimpleNamespace(model=module))
+        if getattr(module, "_dcp_v_weights", None) is not None:
+            yield module, functools.partial(module._prepare_dcp_v_weights, parallel.dcp_group)
 
 
 def refusal(runner: Any) -> str | None:
@@ -183,6 +206,14 @@ def forget_request(tokenizer: Any, request: Any) -> None:
     """0.5.12 keeps the state of a request that fails before it is sent."""
     for rid in ([request.rid] if request.is_single else request.rid) if is_old() else ():
         tokenizer.rid_to_state.pop(rid, None)
+
+
+def refused_check(reason: str) -> tuple[object, ...]:
+    return (False, reason, None) if is_old() else (False, reason, None, None)
+
+
+def refused_attachment(reason: str) -> Any:
+    return _module("managers.io_struct").AttachHiCacheStorageReqOutput(success=False, message=reason)
 
 
 def http_server() -> Any:

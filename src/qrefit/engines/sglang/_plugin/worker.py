@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from qrefit._errors import SyncError
-from qrefit._receiver import Receiver, explain_failed_load
+from qrefit._receiver import Receiver, explain_failed_load, repeat_in_place
 from qrefit._transaction import Rank
 from qrefit._transport.wire import Message
 from qrefit.engines.sglang._plugin import internals
@@ -87,7 +87,15 @@ class Worker(Rank):
             torch.cuda.synchronize(self.receiver.device)  # A forward pass may still run on another stream.
         return {}
 
+    def regather(self) -> None:
+        """Repeats SGLang's copies of other ranks' weights. Every rank must call it, or none."""
+        with torch.no_grad(), internals.load_context(self._runner):
+            for module, gather_again in internals.gathered_weights(self._runner):
+                repeat_in_place(module, gather_again)
+        self.receiver.wait()
+
     def _on_proceed(self, message: Message) -> Message:
+        self.regather()  # The one step that all ranks take after any attempt, whichever of them failed in it.
         if message["version"] is not None:
             internals.record_version(self.scheduler, str(message["version"]))
         if message["run"]:
