@@ -82,4 +82,6 @@ def claim(capability):
     trtllm.reserve_trtllm_mxfp4_moe_workspace = lambda **_: None  # Scratch memory, sized by a compiled function.
     fp8_utils = sys.modules[f"{QUANTIZATION}.fp8_utils"]
     fp8_utils.scaled_fp8_quant = fp8_utils.input_to_float8
+    scheme_config = sys.modules[f"{QUANTIZATION}.compressed_tensors.compressed_tensors"].CompressedTensorsConfig
+    scheme_config._check_scheme_supported = lambda _, needed, error=True: needed <= 10 * capability[0] + capability[1]
     torch.Tensor.cuda = lambda self, *_, **__: self

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from qrefit._dialects.dialect import Dialect, Layers, Spelling, Tensors
 from qrefit._dialects.native import NATIVE
+from qrefit._formats import FORMATS
 from qrefit._manifest import Entry
 
 EXPERTS_TARGET = r"re:.*\.experts(\..*)?$"
@@ -56,6 +57,10 @@ def _config(layers: Layers) -> dict[str, Any]:
     formats = [format for format in dict.fromkeys((layers.moe, layers.linear)) if format]
     targets = [EXPERTS_TARGET, "Linear"][-len(formats) :]
     groups = [_group(format, target, layers.activations) for format, target in zip(formats, targets, strict=True)]
+    return _grouped_config(groups, layers)
+
+
+def _grouped_config(groups: list[dict[str, Any]], layers: Layers) -> dict[str, Any]:
     return {
         "quant_method": "compressed-tensors",
         "quantization_status": "compressed",
@@ -68,7 +73,22 @@ def _config(layers: Layers) -> dict[str, Any]:
     }
 
 
+def _block_tensors(entry: Entry, parts: Tensors) -> Tensors:
+    return {"weight": parts["data"], "weight_scale": parts["scale"]}
+
+
+def _block_config(layers: Layers) -> dict[str, Any]:
+    rows, cols = FORMATS[layers.moe or layers.linear or "fp8"].block
+    weights = _FLOAT | {"num_bits": 8, "strategy": "block", "block_structure": [rows, cols]}
+    # As in the native spelling, activations are always rounded.
+    inputs = _FLOAT | {"num_bits": 8, "strategy": "group", "group_size": cols, "dynamic": True}
+    group = {"targets": ["Linear"], "format": "float-quantized", "weights": weights, "input_activations": inputs}
+    return _grouped_config([group], layers)
+
+
 COMPRESSED = Spelling(_tensors, _config, mixes=True)
+# FP8 codes, with a float32 scale for each block.
+BLOCKS = Spelling(_block_tensors, _block_config)
 
 
 @dataclass(frozen=True)

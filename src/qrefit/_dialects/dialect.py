@@ -39,6 +39,10 @@ class Dialect:
     def spellings(self) -> Mapping[str, Spelling]:
         raise NotImplementedError
 
+    def for_model(self, manifest: Manifest) -> "Dialect":
+        """The dialect to export this model in. Its reader may take some models only in another spelling."""
+        return self
+
     def spelling(self, format: str) -> Spelling:
         """Raises RecipeError for a format that the dialect lacks."""
         if format not in self.spellings:

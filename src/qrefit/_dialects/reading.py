@@ -9,6 +9,7 @@ _NATIVE_BLOCKS = {(128, 128): "fp8", (1, 32): "mxfp8"}
 # By a compressed-tensors group's bits, strategy and block.
 _GROUP_FORMATS = {
     (8, "block", (128, 128)): "fp8",
+    (8, "block", (1, 32)): "mxfp8",
     (8, "group", 32): "mxfp8",
     (4, "group", 32): "mxfp4",
     (4, "tensor_group", 16): "nvfp4",
