@@ -206,6 +206,13 @@ def test_the_handshake_says_what_the_kernels_do_with_activations(launch, recipe,
     assert manifest.digest == Manifest.resolve(QWEN, recipe).digest
 
 
+def test_a_link_that_may_move_is_followed_once(launch, tmp_path):
+    folder = launch()["model_path"]
+    (latest := tmp_path / "latest").symlink_to(folder)
+    arguments = launch_args(latest, model_path=latest)
+    assert (arguments["model_path"], arguments["served_model_name"]) == (folder, str(latest))
+
+
 def test_a_revision_decides_which_model_it_is(tmp_path, monkeypatch):
     def download(model, name, revision=None):
         layers = {None: 2, "shallow": 1}[revision]

@@ -9,6 +9,7 @@ from typing import Any
 
 from qrefit._dialects import SGLangDialect
 from qrefit._errors import RecipeError
+from qrefit._folders import pinned
 from qrefit._manifest import Manifest
 from qrefit._manifest.locate import model_config
 from qrefit._recipe import Recipe
@@ -62,10 +63,12 @@ def launch_args(
     if not isinstance(recipe, Recipe | None):
         raise RecipeError(f"The recipe is a {type(recipe).__name__}. Pass a qrefit.Recipe, or Recipe.load(path).")
     _check_kinds(server_args)
-    path = os.path.expanduser(model)
-    if os.path.expanduser(server_args.pop("model_path", None) or path) != path:
+    path = pinned(model)  # Each rank opens the folder by itself, and a link such as `latest` may move meanwhile.
+    if pinned(server_args.pop("model_path", None) or path) != path:
         raise RecipeError(f"model_path names another model than {path}. Leave it out.")
     arguments = {"model_path": path, **server_args}
+    if path != os.path.expanduser(model) and not arguments.get("served_model_name"):
+        arguments["served_model_name"] = os.fspath(model)
     overrides = read_overrides(arguments.get(OVERRIDES))
     overrides.pop(KEY, None)  # From an earlier call, whose result is passed in again.
     revision = arguments.get("revision")
