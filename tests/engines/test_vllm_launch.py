@@ -30,6 +30,8 @@ def rewrite_config(folder, **changes):
         ("data_parallel_size", 2),
         ("enable_sleep_mode", True),
         ("speculative_config", {"method": "mtp"}),
+        ("spec_method", "ngram"),
+        ("kv_offloading_size", 1),
         ("worker_extension_cls", "theirs.Extension"),
         ("dtype", "float32"),
     ],
@@ -49,3 +51,9 @@ def test_a_quantized_checkpoint_is_refused(folder):
 def test_the_engine_computes_in_the_dtype_that_is_sent(folder, stored, served):
     rewrite_config(folder, dtype=stored)
     assert engine_args(folder, MIXED, {"dtype": "auto", "data_parallel_size": 1})["dtype"] == served
+
+
+def test_workers_read_the_folder_that_a_link_led_to_and_serve_it_under_the_link_s_name(folder):
+    (link := folder / "latest").symlink_to(folder)
+    arguments = engine_args(link, MIXED, {})
+    assert (arguments["model"], arguments["served_model_name"]) == (str(folder.resolve()), [str(link)])

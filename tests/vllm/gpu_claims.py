@@ -11,7 +11,7 @@ import torch
 from vllm.model_executor.layers.quantization.utils.mxfp8_utils import swizzle_mxfp8_scale
 from vllm.platforms import current_platform
 from vllm.platforms.interface import DeviceCapability, PlatformEnum
-from vllm.utils import flashinfer
+from vllm.utils import deep_gemm, flashinfer
 
 from tests.gpu_libraries import flashinfer_functions, provide
 
@@ -22,6 +22,19 @@ PROBES = ("", "_cutedsl", "_moe", "_trtllm_fused_moe", "_cutlass_fused_moe")
 def interleave(scales):
     matrices = scales.view(torch.uint8).reshape(-1, *scales.shape[-2:])
     return torch.cat([swizzle_mxfp8_scale(each, len(each), 32 * each.shape[1]) for each in matrices])
+
+
+def claim_deep_gemm(major):
+    """As `claim_blackwell`, for a GPU of this generation with DeepGEMM, whose layout of scales is left out."""
+    claim_blackwell()
+    platform = type(current_platform)
+    platform.get_device_capability = classmethod(lambda *_, **__: DeviceCapability(major, 0))
+    platform.support_deep_gemm = classmethod(lambda _: True)
+    deep_gemm.has_deep_gemm, deep_gemm._lazy_init = lambda: True, lambda: None
+    deep_gemm._deep_gemm_nvcc_path, deep_gemm._nvcc_version = lambda: "nvcc", lambda _: (13, 0)
+    deep_gemm._fp8_gemm_nt_impl = deep_gemm._transform_sf_into_required_layout_impl = lambda sf, **_: sf
+    deep_gemm.is_deep_gemm_supported.cache_clear()
+    deep_gemm.is_deep_gemm_e8m0_used.cache_clear()
 
 
 def claim_blackwell():

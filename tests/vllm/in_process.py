@@ -8,6 +8,7 @@ import sys
 import tempfile
 
 import torch
+import transformers
 import vllm
 from vllm.config import set_current_vllm_config
 from vllm.engine.arg_utils import EngineArgs
@@ -18,6 +19,7 @@ from qrefit import _cli
 from qrefit._receiver.census import dotted, take_census, walk
 from qrefit._transaction import LocalEngine
 from qrefit._weights import Checkpoint
+from qrefit.engines._vllm import internals
 from qrefit.engines._vllm.launch import engine_args
 from tests import contract
 from tests.vllm import gpu_claims
@@ -41,7 +43,7 @@ def _import_all():
 _import_all()
 
 
-def start(arguments, blackwell=True):
+def start(arguments, blackwell=True, before_loading=lambda: None):
     """A worker that has loaded its model."""
     config = EngineArgs(**SMALL | arguments).create_engine_config()
     with tempfile.TemporaryDirectory() as folder, set_current_vllm_config(config):
@@ -51,12 +53,13 @@ def start(arguments, blackwell=True):
         wrapper.init_device()
         if blackwell:
             gpu_claims.claim_blackwell()
+        before_loading()
         wrapper.worker.load_model()
     return wrapper.worker
 
 
-def start_ours(folder, recipe, arguments, blackwell=True):
-    worker = start(arguments | engine_args(folder, recipe, arguments), blackwell)
+def start_ours(folder, recipe, arguments, *how):
+    worker = start(arguments | engine_args(folder, recipe, arguments), *how)
     return worker, LocalEngine(worker.weight_transfer_engine.rank.receiver)
 
 
@@ -107,6 +110,34 @@ def refit(folders, recipe, arguments):
         return states, moved, [link.verify(Checkpoint(folder)) for folder in folders]
 
 
+def fp8_after_a_sync(folders, recipe, major, environment):
+    """With DeepGEMM at hand: the kernels, the link's recipe, and whether a layer holds qrefit's own quantization."""
+
+    def prepare():
+        os.environ.update(environment)
+        gpu_claims.claim_deep_gemm(major)
+        internals.prepare_environment(recipe)
+
+    worker, engine = start_ours(folders[0], recipe, {"moe_backend": "triton"}, False, prepare)
+    weights, name = dict(Checkpoint(folders[1])), "model.layers.1.self_attn.o_proj"
+    weights[f"{name}.weight"][:128] *= 2**-12  # Too small for vLLM's requantization to leave even powers of two alone.
+    with qrefit.connect(engine) as link:
+        link.sync(weights)
+    layer = worker.get_model().get_submodule(name)
+    scale = next(tensor for leaf, tensor in layer.named_parameters() if "weight_scale" in leaf)
+    ours = qrefit.quantize(weights[f"{name}.weight"], "fp8", scale_rule=recipe.scale_rule)
+    return (
+        kernels(worker),
+        link.recipe,
+        torch.equal(layer.weight.float(), ours.data.float()) and scale.equal(ours.scale),
+    )
+
+
+def start_past_the_arguments(folder, arguments, environment):
+    """As if `arguments` had reached vLLM in some way that qrefit does not see."""
+    start(arguments | engine_args(folder, qrefit.Recipe(), {}), False, lambda: os.environ.update(environment))
+
+
 def cold_hashes(folder, recipe, blackwell=True):
     return contract.hashes(start_ours(folder, recipe, {}, blackwell)[1])
 
@@ -127,6 +158,12 @@ def stock_generation(saved, prompt, tokens):
 
 def embedded_logprobs(folder, recipe, tokens):
     return qrefit.EmbeddedEngine(str(folder), recipe, device="cpu").logprobs([tokens])[0].tolist()
+
+
+def check(url, key, folder):
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder)
+    with qrefit.connect(url, api_key=key) as link:
+        return link.check(model, [list(range(3, 23))])
 
 
 def serve(model, options, folder):

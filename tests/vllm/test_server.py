@@ -129,3 +129,26 @@ def test_two_ranks(folders, weights, stock, tmp_path):
 def test_the_route_needs_the_key(server, key):
     with pytest.raises(qrefit.SyncError, match="refused the key"):
         qrefit.connect(server.url, api_key=key)
+
+
+def test_decoding_and_prefill_score_a_check_s_tokens_alike(server, folders, weights):
+    with qrefit.connect(server.url, api_key=KEY) as link:
+        link.sync(weights[1])
+
+        def scores(prompt, steps):
+            reply = link._replicas[0].call({"op": "score", "prompts": [prompt], "steps": steps, "seconds": 300})
+            return [tuple(position[0]) for position in reply["scores"][0]]
+
+        sampled, decoded = zip(*scores([5, 9], 2), strict=True)
+        tokens, filled = zip(*scores([5, 9, *sampled], 0), strict=True)
+    expected = run("in_process.embedded_logprobs", folders[1], RECIPE, [5, *tokens])
+    assert tokens == (9, *sampled) and link.recipe == RECIPE
+    assert [*filled, *decoded] == pytest.approx([*expected, *expected[-2:]], abs=0.02)
+
+
+@pytest.mark.sweep  # Its 32 steps take a minute under Triton's interpreter.
+def test_the_check_passes(server, folders, weights):
+    with qrefit.connect(server.url, api_key=KEY) as link:
+        link.sync(weights[1])
+    report = run("in_process.check", server.url, KEY, folders[1])
+    assert 0 < report.distance < report.bound

@@ -18,7 +18,10 @@ def save(family, folders):
         if family == "qwen3":
             _save_for_generation(tiny_models.build(qwen3, seed), folder)
         else:
-            tiny_models.build(getattr(tiny_models, family), seed).save_pretrained(folder)
+            model = tiny_models.build(getattr(tiny_models, family), seed)
+            if family == "qwen3_moe":  # TRT-LLM then leaves the routing to vLLM. Mixtral takes its other layout.
+                model.config.norm_topk_prob = False
+            model.save_pretrained(folder)
 
 
 def _save_for_generation(model, folder):

@@ -1,21 +1,27 @@
 """All that depends on vLLM's private names, as of 0.35.0."""
 
 import json
-from collections.abc import Iterable, Iterator, Sequence
+import os
+import re
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from http import HTTPStatus
-from typing import Any
+from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
 import torch
 import vllm
 from torch import nn
 from vllm.config import set_current_vllm_config
+from vllm.distributed import get_world_group
 from vllm.distributed.weight_transfer.base import WeightTransferEngine
 from vllm.exceptions import GracefulHTTPError
 from vllm.model_executor.layers.quantization.base_config import QuantizeMethodBase
+from vllm.model_executor.layers.quantization.utils import fp8_utils
 from vllm.model_executor.model_loader import DefaultModelLoader, register_model_loader
+from vllm.platforms import current_platform
+from vllm.utils import deep_gemm
 from vllm.utils.torch_utils import set_default_torch_dtype
 
 from qrefit._dialects import members
@@ -23,6 +29,7 @@ from qrefit._errors import EngineBlocked, RecipeError, SyncError
 from qrefit._manifest import Manifest
 from qrefit._receiver import Blank, Receiver
 from qrefit._recipe import Recipe
+from qrefit._recipe.activations import FLOAT_SCALES, Activations, Rounding, joined
 from qrefit._sender import quantized_runs
 from qrefit._transaction import Rank
 from qrefit._transaction.scores import Scores
@@ -30,14 +37,24 @@ from qrefit._transport.http import ROUTE
 from qrefit._transport.route import respond
 from qrefit._transport.wire import Message
 from qrefit._weights import Checkpoint
+from qrefit._weights.stored_scales import StoredScales
 from qrefit.engines._vllm import NAME, scoring
 from qrefit.engines._vllm.front import Front
 from qrefit.engines._vllm.launch import DIALECT, engine_args
+from qrefit.engines._vllm.unsupported import refuse_configuration, refuse_environment
 
 _PAUSE_MODES = {"drain": "wait", "abort": "abort", "continue": "keep"}
 # Post-load hooks that derive nothing from weights, unless their module has the attribute named.
 _IDLE_HOOKS = {"Attention": "has_sink", "MMEncoderAttention": "", "MoERunner": "_fse_fuse_gate"}
-_COLD_LOADS: WeakKeyDictionary[nn.Module, tuple[Blank, Manifest]] = WeakKeyDictionary()
+
+
+class _ColdLoad(NamedTuple):
+    blank: Blank
+    manifest: Manifest
+    scales: StoredScales
+
+
+_COLD_LOADS: WeakKeyDictionary[nn.Module, _ColdLoad] = WeakKeyDictionary()
 
 
 def _refuse_derived_weights(model: nn.Module) -> None:
@@ -53,6 +70,73 @@ def _refuse_derived_weights(model: nn.Module) -> None:
                 )
 
 
+def _fp8_rule(recipe: Recipe) -> str | None:
+    return recipe._rule("fp8") if "fp8" in (recipe.linear, recipe.moe) else None
+
+
+def _requantizing_switch() -> tuple[str, Callable[[], bool]]:
+    """The variable under which DeepGEMM wants block FP8 scales to be powers of two, and whether it is in force.
+
+    On Blackwell it knows no other scales, so other kernels must take its place.
+    """
+    if current_platform.is_cuda() and current_platform.has_device_capability(100):
+        return "VLLM_USE_DEEP_GEMM", deep_gemm.is_deep_gemm_supported
+    return "VLLM_USE_DEEP_GEMM_E8M0", deep_gemm.is_deep_gemm_e8m0_used
+
+
+def prepare_environment(recipe: Recipe) -> None:
+    """Call before vLLM makes its configuration. Workers inherit the variables."""
+    refuse_environment(vllm.envs)
+    if vllm.envs.VLLM_PLUGINS is not None and NAME not in vllm.envs.VLLM_PLUGINS:
+        raise RecipeError(f"VLLM_PLUGINS leaves out qrefit's plugin. Add {NAME} to it.")
+    if _fp8_rule(recipe) == "amax":
+        os.environ.setdefault(_requantizing_switch()[0], "0")
+
+
+def _keep_fp8_weights(recipe: Recipe) -> None:
+    """Sees to it that this worker computes with the codes and scales that it is given."""
+    name, in_force = _requantizing_switch()
+    if _fp8_rule(recipe) == "round_up":
+        fp8_utils.requant_weight_ue8m0_inplace = _leave_codes
+    elif _fp8_rule(recipe) and in_force():
+        raise RecipeError(
+            f"With {name}=1, vLLM's DeepGEMM takes only powers of two as block FP8 scales, and would not compute "
+            f"with the trainer's numbers. Set {name}=0, or use scale_rule='round_up', whose scales are such."
+        )
+
+
+def _leave_codes(weight: torch.Tensor, scale: torch.Tensor, block_size: Any = None) -> None:
+    """Stands for vLLM's requantization, which would round small blocks anew though their scales are powers of two.
+
+    Only the random scales of a rehearsal have a mantissa to clear.
+    """
+    scale.data.view(torch.int32).bitwise_and_(0x7F800000)
+
+
+def _rounding(module: nn.Module, recipe: Recipe) -> tuple[str, Rounding] | None:
+    """A layer's setting in the recipe, and what its kernel does with activations, if that is known."""
+    method: Any = getattr(module, "quant_method", None)
+    owner = getattr(module, "scheme", None) or method
+    experts = getattr(method, "experts_cls", None)
+    dense = getattr(owner, "kernel", None) or getattr(owner, "fp8_linear", None)
+    if not (experts or dense) or "Unquantized" in type(method).__name__:
+        return None
+    setting, kernel = ("moe", experts.__name__) if experts else ("linear", type(dense).__name__)
+    if "Humming" in kernel or (format := getattr(recipe, setting)) is None:
+        return None
+    if re.search("Marlin|W4A16|EmulationMxfp8Linear", kernel):
+        return setting, False
+    if format == "fp8" and recipe._rule(format) == "round_up":
+        powers = deep_gemm.is_deep_gemm_e8m0_used() and re.search("(?i)DeepGemm|TritonExperts", kernel)
+        return setting, True if powers else FLOAT_SCALES
+    return setting, True
+
+
+def _kernels(model: nn.Module, recipe: Recipe) -> Activations | None:
+    found = dict(filter(None, (_rounding(module, recipe) for module in model.modules())))
+    return joined(found) if found else None
+
+
 @register_model_loader(NAME)  # A worker imports this module for `WorkerCalls`, before it loads.
 class Loader(DefaultModelLoader):
     """vLLM's own cold load, with the blank state recorded first, and the checkpoint quantized on its way in."""
@@ -60,27 +144,34 @@ class Loader(DefaultModelLoader):
     def __init__(self, load_config: Any) -> None:
         super().__init__(replace(load_config, load_format="auto", model_loader_extra_config={}))
         self._settings = load_config.model_loader_extra_config
+        self._recipe = Recipe._from_dict(self._settings["recipe"])
 
     def create_model(self, vllm_config: Any, model_config: Any, prefix: str = "") -> nn.Module:
+        refuse_environment(vllm.envs)
+        refuse_configuration(vllm_config)
+        _keep_fp8_weights(self._recipe)
         if model_config.word_embeddings_untied_by_checkpoint:  # The manifest has one tensor for both, as a trainer has.
             model_config.word_embeddings_untied_by_checkpoint = False
             model_config.hf_config.tie_word_embeddings = model_config.hf_text_config.tie_word_embeddings = True
         return super().create_model(vllm_config, model_config, prefix)
 
     def get_all_weights(self, model_config: Any, model: nn.Module) -> Iterator[tuple[str, torch.Tensor]]:
-        for entry, first, parts in quantized_runs(_COLD_LOADS[model][1], Checkpoint(model_config.model)):
+        for entry, first, parts in quantized_runs(_COLD_LOADS[model].manifest, self._checkpoint):
             # Copies, since some loaders keep a tensor until its partner comes.
             yield from members(DIALECT.spell(entry, {name: part.clone() for name, part in parts.items()}), first)
 
     def load_weights(self, model: nn.Module, model_config: Any) -> None:
         _refuse_derived_weights(model)
-        manifest = Manifest.resolve(model_config.model, Recipe._from_dict(self._settings["recipe"]))
+        self._checkpoint = checkpoint = Checkpoint(self._settings["model"], self._settings["revision"])
+        manifest = Manifest.resolve(checkpoint.folder, self._recipe, config=checkpoint.config)
         if manifest.digest != self._settings["digest"]:
             raise RecipeError(
                 f"This worker finds other tensors in {model_config.model} than the server did. "
                 "Give every host the same model, and the same versions of qrefit and transformers."
             )
-        _COLD_LOADS[model] = Blank(model), manifest
+        scales = StoredScales(manifest)
+        scales.read(checkpoint)
+        _COLD_LOADS[model] = _ColdLoad(Blank(model), manifest, scales)
         super().load_weights(model, model_config)
 
 
@@ -104,6 +195,14 @@ class _Adapter:
                 method.process_weights_after_loading(module)
 
 
+def _gather(names: list[str]) -> list[list[str]]:
+    world = get_world_group()
+    everyone = [names] * world.world_size
+    if world.world_size > 1:
+        torch.distributed.all_gather_object(everyone, names, group=world.cpu_group)
+    return everyone
+
+
 class Transfer(WeightTransferEngine):
     """One worker's rank. Buckets come through `WorkerCalls`, because vLLM's `update_weights` can return no reply."""
 
@@ -113,7 +212,9 @@ class Transfer(WeightTransferEngine):
         super().__init__(config, vllm_config, device, model)
         if model not in _COLD_LOADS:
             raise RecipeError("qrefit's loader did not load this model. Start it with `qrefit serve --engine vllm`.")
-        receiver = Receiver(_Adapter(vllm_config, model), *_COLD_LOADS[model], DIALECT)
+        blank, manifest, scales = _COLD_LOADS[model]
+        manifest = replace(manifest, kernels=_kernels(model, manifest.recipe))
+        receiver = Receiver(_Adapter(vllm_config, model), blank, manifest, DIALECT, scales, gather=_gather)
         self.rank = Rank(receiver, flush=lambda: None)  # The pause has dropped the caches, and nothing ran since.
 
     def _refuse(self, *_: Any) -> Any:
@@ -208,10 +309,7 @@ def serve(model: str, recipe: Recipe, flags: Sequence[str]) -> None:
     from vllm.logger import configure_logging_from_args
     from vllm.utils.argparse_utils import FlexibleArgumentParser
 
-    if vllm.envs.VLLM_SERVER_DEV_MODE:
-        raise RecipeError("VLLM_SERVER_DEV_MODE adds routes that can resume the engine in mid-sync. Unset it.")
-    if vllm.envs.VLLM_PLUGINS is not None and NAME not in vllm.envs.VLLM_PLUGINS:
-        raise RecipeError(f"VLLM_PLUGINS leaves out qrefit's plugin. Add {NAME} to it.")
+    prepare_environment(recipe)
     cli_env_setup()
     parser = make_arg_parser(FlexibleArgumentParser(prog="qrefit serve --engine vllm"))
     args = parser.parse_args(["--host", "127.0.0.1", *flags])

@@ -1,0 +1,39 @@
+"""vLLM's own settings: those that qrefit changes so that the numbers stay, and those that it refuses."""
+
+import pytest
+
+from qrefit import Recipe, RecipeError
+from tests.vllm.forks import run
+
+HOPPER, BLACKWELL = 9, 10
+# A GPU would take CUTLASS where it has no DeepGEMM. Here the next in line is Marlin, whose repacking is compiled.
+NO_MARLIN = {"VLLM_DISABLED_KERNELS": "MarlinFP8ScaledMMLinearKernel"}
+DEEP_GEMM = "DeepGemmFp8BlockScaledMMKernel"
+
+
+@pytest.mark.parametrize(
+    ("major", "rule", "on_deep_gemm"), [(HOPPER, None, True), (BLACKWELL, None, False), (BLACKWELL, "round_up", True)]
+)
+def test_block_fp8_is_not_requantized(checkpoints, major, rule, on_deep_gemm):
+    recipe = Recipe("fp8", "fp8", scale_rule=rule)
+    kernels, served, exact = run("in_process.fp8_after_a_sync", checkpoints("qwen3_moe"), recipe, major, NO_MARLIN)
+    assert exact and (DEEP_GEMM in kernels) == on_deep_gemm and served == recipe
+
+
+def test_a_variable_that_asks_for_requantization_is_refused(checkpoints):
+    arguments = checkpoints("qwen3_moe"), Recipe("fp8", "fp8"), HOPPER, {"VLLM_USE_DEEP_GEMM_E8M0": "1"}
+    with pytest.raises(RecipeError, match="VLLM_USE_DEEP_GEMM_E8M0=0, or use scale_rule='round_up'"):
+        run("in_process.fp8_after_a_sync", *arguments)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "environment", "named"),
+    [
+        ({"spec_method": "ngram", "spec_tokens": 2}, {}, "--spec-method"),
+        ({"additional_config": {"decode_backend": "latency_specialized"}}, {}, "--monokernel"),
+        ({}, {"VLLM_MOE_ROUTING_SIMULATION_STRATEGY": "uniform_random"}, "ROUTING_SIMULATION"),
+    ],
+)
+def test_a_worker_refuses_what_vllm_resolved(checkpoints, arguments, environment, named):
+    with pytest.raises(RecipeError, match=named):
+        run("in_process.start_past_the_arguments", checkpoints("qwen3_moe")[0], arguments, environment)
