@@ -40,8 +40,8 @@ class Handler(BaseHTTPRequestHandler):
 
 
 @contextlib.contextmanager
-def serving(engine, port=0):
-    with ThreadingHTTPServer(("127.0.0.1", port), Handler) as server:
+def serving(engine, port=0, handler=Handler):
+    with ThreadingHTTPServer(("127.0.0.1", port), handler) as server:
         server.engine, server.damage, server.loses_reply = engine, lambda body: body, lambda body: False
         server.url = f"http://127.0.0.1:{server.server_port}"
         threading.Thread(target=server.serve_forever, args=(0.01,)).start()

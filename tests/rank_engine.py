@@ -1,4 +1,7 @@
-"""A cheap server with real processes: the vLLM adapter's front end, and two ranks that are embedded engines."""
+"""A cheap server with real processes: the vLLM adapter's front end, and two ranks that are embedded engines.
+
+Rank 0 is the front end's child. Rank 1 is not, as if it ran on another host.
+"""
 
 import asyncio
 import contextlib
@@ -9,8 +12,8 @@ import os
 import signal
 import threading
 
-import psutil
 import pytest
+import torch.distributed as dist
 
 import qrefit
 from qrefit._transaction import Rank
@@ -23,6 +26,11 @@ PASSES = 3  # Forward passes of one request, between which a sync could come.
 
 
 def _rank(engine, number, folder, pipe):
+    if number and os.fork():
+        os._exit(0)
+    store = dist.TCPStore("127.0.0.1", pipe.recv(), is_master=not number, wait_for_workers=False)
+    pipe.send((os.getpid(), store.port))
+    dist.init_process_group("gloo", store=store, rank=number, world_size=RANKS)
     strikes.plant(folder, lambda: number)
     rank = Rank(engine._receiver, lambda: None)
     rank._on_suspend = rank._on_proceed = lambda message: {}
@@ -75,16 +83,19 @@ class _Client:
         return {}
 
 
-class _Handler(http_engine.Handler):
-    def do_GET(self):
-        try:
-            status, text = 200, json.dumps(self.server.generate())
-        except qrefit.EngineBlocked as error:
-            status, text = 503, str(error)
-        self.send_response(status)
-        self.send_header("Content-Length", str(len(text)))
-        self.end_headers()
-        self.wfile.write(text.encode())
+def _handler(generate):
+    class Handler(http_engine.Handler):
+        def do_GET(self):
+            try:
+                status, text = 200, json.dumps(generate())
+            except qrefit.EngineBlocked as error:
+                status, text = 503, str(error)
+            self.send_response(status)
+            self.send_header("Content-Length", str(len(text)))
+            self.end_headers()
+            self.wfile.write(text.encode())
+
+    return Handler
 
 
 async def _front(pipes, port, ready):
@@ -95,22 +106,27 @@ async def _front(pipes, port, ready):
         await front.admit(client.enter)
         return await client.generate()
 
-    with http_engine.serving(front, port) as server:
-        server.RequestHandlerClass = _Handler
-        server.generate = lambda: asyncio.run_coroutine_threadsafe(generate(), loop).result()
+    handler = _handler(lambda: asyncio.run_coroutine_threadsafe(generate(), loop).result())
+    with http_engine.serving(front, port, handler) as server:
         ready.send(server.url)
         await asyncio.Event().wait()
 
 
 def _serve(checkpoint, folder, port, ready):
     os.setsid()
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     engine, pipes = qrefit.EmbeddedEngine(checkpoint, refit.RECIPE, device="cpu"), []
+    store_port, pids = 0, []
     for number in range(RANKS):
         ours, theirs = multiprocessing.Pipe()
         if not os.fork():
             _rank(engine, number, folder, theirs)
         theirs.close()
+        ours.send(store_port)
+        pid, store_port = ours.recv()
         pipes.append(ours)
+        pids.append(pid)
+    ready.send(pids)
     asyncio.run(_front(pipes, port, ready))
 
 
@@ -129,8 +145,7 @@ class Server:
         self._process = stops.forks().Process(target=_serve, args=(self.checkpoints[0], self.folder, port, theirs))
         self._process.start()
         theirs.close()
-        self.url, self.front = ours.recv(), self._process.pid
-        self.ranks = sorted(child.pid for child in psutil.Process(self.front).children())
+        self.ranks, self.url, self.front = ours.recv(), ours.recv(), self._process.pid
 
     def close(self):
         with contextlib.suppress(ProcessLookupError):

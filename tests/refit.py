@@ -40,6 +40,13 @@ def serves(live, seed):
     return differing(live_bytes(live), cold(seed)) == []
 
 
+def scales_in_use(model):
+    """The values of a model's NVFP4 activation scales."""
+    from qrefit._weights import named_tensors
+
+    return {float(scale) for scale in named_tensors(model).input_scales.values()}
+
+
 def fail_at(monkeypatch, owner, name, call, error):
     original, calls = getattr(owner, name), itertools.count()
 

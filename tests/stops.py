@@ -180,7 +180,7 @@ def run(case, target, trainer, others=(), restart=True):
     trainer.do("sync", target.checkpoints[0], old)
     if op in ("attach", "join"):  # Only a link's first sync has these.
         trainer.do(*connection)
-    rank = len(step) % len(target.ranks)
+    rank = len(step) % len(target.ranks)  # Some steps have one rank, and some the other.
     pid = {"rank": target.ranks[rank], "front": target.front, "trainer": trainer.process.pid}[victim]
     number = signal.SIGKILL if action == "kill" else signal.SIGSTOP
     strikes.arm(target.folder, op, skip=int(skip or 0), rank=rank, pid=pid, signal=number)

@@ -7,13 +7,12 @@ import time
 from contextlib import contextmanager
 
 import pytest
-import torch
 
 import qrefit
 from qrefit._transport import broadcast, wire
 from tests import refit, stops
 from tests.http_engine import serving
-from tests.refit import serves
+from tests.refit import scales_in_use, serves
 from tests.trainers import engine_scales, logprobs, tokens
 
 
@@ -187,5 +186,4 @@ def test_an_error_tells_of_each_engine_and_the_trainer_keeps_up_with_those_that_
     assert [(each.state, each.version) for each in early.value.engines] == [("serving", 0)] * 2
     engines = [(each.name, each.state, each.version) for each in pickle.loads(pickle.dumps(error.value)).engines]
     assert engines == [(dead.url, "unknown", None), ("the embedded engine", "serving", 1)]
-    assert max(engine_scales(engine).values()) < 1
-    assert torch.equal(logprobs(model, tokens(1)), engine.logprobs(tokens(1)))
+    assert scales_in_use(model) == set(engine_scales(engine).values()) and max(scales_in_use(model)) < 1

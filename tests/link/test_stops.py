@@ -47,15 +47,15 @@ def test_a_signal_at_one_step_of_a_sync(server, trainer, healthy, case, record_p
 
 
 def test_a_step_that_takes_several_leases_is_no_failure(server):
-    with qrefit.connect(server.url, lease_seconds=1) as link:
-        strikes.arm(server.folder, "begin", rank=1, seconds=3)
+    with qrefit.connect(server.url, lease_seconds=2) as link:
+        strikes.arm(server.folder, "begin", rank=1, seconds=5)
         link.sync(refit.weights(1), version=1)
     assert strikes.struck(server.folder) and server.request() == 1
 
 
-@pytest.mark.parametrize("victim", ["rank", "front"])
+@pytest.mark.parametrize("victim", [0, 1, "front"])
 def test_every_call_to_a_stopped_engine_ends(server, healthy, victim):
-    lease, pid = 1, server.ranks[1] if victim == "rank" else server.front
+    lease, pid = 1, server.front if victim == "front" else server.ranks[victim]
     model, weights = refit.tiny_model("qwen3_moe", 0), refit.weights(0)
     with qrefit.connect(healthy, lease_seconds=lease) as other, qrefit.connect(server.url, lease_seconds=lease) as link:
         link.sync(weights, version=0)
@@ -69,7 +69,7 @@ def test_every_call_to_a_stopped_engine_ends(server, healthy, victim):
         try:
             for call in calls:
                 started = time.monotonic()
-                with pytest.raises(qrefit.SyncError, match=r"rank 1 .* stopped for 1 s|not answered for 1 s"):
+                with pytest.raises(qrefit.SyncError, match=rf"rank {victim} .* stopped for 1 s|not answered for 1 s"):
                     call()
                 assert time.monotonic() - started < 2 * lease + SLACK
             link.close()

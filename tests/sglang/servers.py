@@ -27,16 +27,20 @@ def command_line(flags):
             yield from () if value is True else [str(value)]
 
 
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
 class Server:
     def __init__(self, command, folder, environment, flags):
-        with socket.socket() as probe:
-            probe.bind(("127.0.0.1", 0))
-            port = probe.getsockname()[1]
+        port = free_port()
         self.url, self.folder, self.log = f"http://127.0.0.1:{port}", folder, folder / "server.log"
         environment = os.environ | environment | {"QREFIT_TEST_FAULTS": str(folder)}
         environment["PYTHONPATH"] = os.pathsep.join([str(FAULTS), *filter(None, [os.environ.get("PYTHONPATH")])])
         flags = command_line(cpu_flags(port=port, admin_api_key=KEY, sleep_on_idle=True) | flags)
-        with self.log.open("w") as log:
+        with self.log.open("a") as log:
             self.process = subprocess.Popen(
                 [sys.executable, *map(str, command), *flags],
                 stdout=log,
@@ -89,14 +93,17 @@ class Server:
 
 
 class Target:
-    """A server as a `stops.Target`. `expected` are the logprobs of the prompt under each of the two checkpoints."""
+    """A server as a `stops.Target`. `expected` are the logprobs of the prompt under each of the two checkpoints.
+
+    `nodes` are the launchers of its further ranks.
+    """
 
     key = KEY
 
-    def __init__(self, server, checkpoints, expected):
+    def __init__(self, server, checkpoints, expected, nodes=()):
         self._server, self._expected, self.checkpoints = server, expected, checkpoints
         self.url, self.folder, self.front, self.close = server.url, server.folder, server.process.pid, server.stop
-        children = psutil.Process(self.front).children(recursive=True)
+        children = [child for each in (server, *nodes) for child in psutil.Process(each.process.pid).children(True)]
         self.ranks = [
             pid for title, pid in sorted((each.cmdline(), each.pid) for each in children) if "sched" in title[0]
         ]

@@ -296,6 +296,10 @@ def test_stock_updates_are_refused_and_the_server_lives(server, cold, folders):
         server.post("/update_weights_from_tensor", serialized_named_tensors=["AAAA"]),
     ):
         assert not reply.ok and "qrefit.connect" in reply.text
+    reply = server.post("/weights_checker", action="reset_tensors")
+    assert not reply.ok and "link.verify" in reply.text
+    storage, key = {"hicache_storage_backend": "file"}, {"Authorization": f"Bearer {KEY}"}
+    assert "cannot flush" in requests.put(f"{server.url}/hicache/storage-backend", json=storage, headers=key).text
     assert server.logprobs() == cold[0]
 
 

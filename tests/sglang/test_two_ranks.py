@@ -17,14 +17,14 @@ RECIPE = qrefit.Recipe(moe=None if OLD else "mxfp4")
 pytestmark = pytest.mark.skipif(len(os.sched_getaffinity(0)) < 2, reason="each rank is bound to a core of its own")
 
 
-def _two_ranks(checkpoint, folder, ep_size=1):
+def _two_ranks(checkpoint, folder, ep_size=1, **more):
     flags = launch_args(checkpoint, RECIPE, device="cpu", tp_size=2, ep_size=ep_size, load_format="dummy")
     flags |= {"custom_weight_loader": flags["custom_weight_loader"][0], "skip_server_warmup": False}
     cores = {"SGLANG_CPU_OMP_THREADS_BIND": "|".join(map(str, sorted(os.sched_getaffinity(0))[:2]))}
-    return servers.running(servers.stock_serve(flags.pop("model_path")), folder, cores, **flags)
+    return servers.running(servers.stock_serve(flags.pop("model_path")), folder, cores, **flags, **more)
 
 
-def _send_signals(server, folders, cases):
+def _send_signals(server, folders, cases, nodes=()):
     """Only the last case may kill the server."""
     expected = []
     with qrefit.connect(server.url, api_key=servers.KEY) as link:
@@ -33,7 +33,7 @@ def _send_signals(server, folders, cases):
             expected.append(server.logprobs())
     with contextlib.closing(stops.Trainer()) as trainer:
         for case in cases:
-            stops.run(case, servers.Target(server, folders, expected), trainer, restart=False)
+            stops.run(case, servers.Target(server, folders, expected, nodes), trainer, restart=False)
 
 
 @pytest.mark.parametrize("ep_size", [1] if OLD else [1, 2])
@@ -82,3 +82,15 @@ def test_a_signal_at_each_step_of_a_sync(checkpoints, tmp_path):
     cases += [case for case in stops.all_cases(["broadcast"]) if case.victim != "rank" and case.action == "stop"]
     with _two_ranks(folders[0], tmp_path) as server:
         _send_signals(server.wait(), folders, [*cases, stops.Case("front", "kill", "bucket+1")])
+
+
+@pytest.mark.sweep
+def test_a_rank_that_another_launcher_started(checkpoints, tmp_path):
+    """As on a second host. It is no child of the front end, so only its pulse tells of it."""
+    folders, shared = checkpoints("qwen3_moe"), {"nnodes": 2, "dist_init_addr": f"127.0.0.1:{servers.free_port()}"}
+    cases = [("rank", "stop", "suspend"), ("rank", "nap", "suspend"), ("rank", "stop", "vote")]
+    with (
+        _two_ranks(folders[0], tmp_path, node_rank=0, **shared) as server,
+        _two_ranks(folders[0], tmp_path, node_rank=1, **shared) as node,
+    ):
+        _send_signals(server.wait(), folders, [stops.Case(*case) for case in cases], [node])

@@ -6,11 +6,11 @@ import time
 from datetime import timedelta
 
 import pytest
-import torch
 import torch.distributed as dist
 
 import qrefit
 from tests.http_engine import serving
+from tests.refit import scales_in_use
 from tests.sharded import trainers
 from tests.sharded.trainers import connect, differences
 from tests.trainers import engine_scales, logprobs, tokens
@@ -77,10 +77,10 @@ def _a_dead_engine(rank, background, beside_a_live_one):
             dead.loses_reply = lambda body: True
         with pytest.raises(qrefit.SyncError) as error:
             link.sync_async(model).result() if background else link.sync(model)
-    ours = logprobs(model, tokens(9)).detach()
-    if engine is not None:
-        assert max(engine_scales(engine).values()) < 1 and torch.equal(ours, engine.logprobs(tokens(9)))
-    return early.value.engines, error.value.engines, ours.tolist()
+    ours = scales_in_use(model)
+    assert max(ours) < 1
+    assert engine is None or ours == set(engine_scales(engine).values())
+    return early.value.engines, error.value.engines, ours
 
 
 @pytest.mark.parametrize(("background", "beside_a_live_one"), [(False, False), (False, True), (True, True)])

@@ -188,7 +188,7 @@ class Coordinator:
             raise SyncError("The engine's ranks have different manifests. Install the same packages on every host.")
         self._members, self.max_payload = ranks, ranks[0]["max_payload"]
         if self._supervisor is not None:
-            self._supervisor.meet(ranks)
+            self._supervisor.meet(ranks, self._ranks)
         manifest = self._ranks({"op": "manifest"})[0]["manifest"]
         return description | {"ranks": ranks, "manifest": manifest, "deadlines": True}
 

@@ -16,6 +16,7 @@ from qrefit._errors import QrefitError, SyncError
 from qrefit._receiver import Receiver
 from qrefit._receiver.storage import bits
 from qrefit._transaction.keeper import Keeper
+from qrefit._transaction.pulses import start_pulse
 from qrefit._transport.broadcast import Member
 from qrefit._transport.buffers import Opened, host_id
 from qrefit._transport.wire import Message, Payload
@@ -57,6 +58,9 @@ class Rank:
         limit = sum(entry.nbytes(1) * entry.count for entry in manifest.entries)
         place = {"id": self._id, "device": self.receiver.device.type, "host": host_id(), "pid": os.getpid()}
         return {"digest": manifest.digest, "max_payload": limit, "keeps_scales": True, **place}
+
+    def _on_pulse(self, message: Message) -> Message:
+        return {"address": start_pulse(self._id)}
 
     def _on_manifest(self, message: Message) -> Message:
         return {"manifest": self.receiver.manifest.to_dict()}

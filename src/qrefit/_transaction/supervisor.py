@@ -1,30 +1,46 @@
 """Stops waiting for an engine whose processes have stopped or died, but not for one that is merely slow.
 
 A step may rightly take minutes, and ranks that wait in a collective for a stopped one look busy. So the clock cannot
-tell the two apart, and the operating system is asked instead.
+tell the two apart. The operating system tells of this process's children, and other ranks have a pulse.
 """
 
 import concurrent.futures
+import logging
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import suppress
-from typing import Any
+from typing import Any, NamedTuple
 
 import psutil
 
 from qrefit._transaction.messages import Unanswered
+from qrefit._transaction.pulses import Pulses
+from qrefit._transport.buffers import host_id
 from qrefit._transport.threads import in_background
 from qrefit._transport.wire import Message
 
+_log = logging.getLogger("qrefit")
 _LOOKS_PER_LEASE = 8
 _MAX_LOOK_SECONDS = 1.0
+_WAKING_SECONDS = 0.1
 
 Wait = Callable[[Future[Any], float], object]
 
 
+class _Sign(NamedTuple):
+    """What a process looks like that may have stopped. It has, if that stays the same for a lease."""
+
+    who: str
+    pulse: int | None = None
+
+
 def _idly(future: Future[Any], seconds: float) -> None:
     concurrent.futures.wait([future], seconds)
+
+
+def _children() -> list[psutil.Process]:
+    return list(psutil.Process().children(recursive=True))
 
 
 def _status(process: psutil.Process) -> str:
@@ -35,48 +51,68 @@ def _status(process: psutil.Process) -> str:
 
 
 class Supervisor:
-    """Watches the processes that this one has started. `wait` blocks until a future is done, or for some seconds."""
+    """Runs a coordinator's steps, and watches its ranks. `wait` blocks until a future is done, or for some seconds."""
 
     def __init__(self, wait: Wait = _idly) -> None:
         self._wait = wait
-        self._ranks: dict[psutil.Process, int] = {}
-        self._stopped_since: dict[psutil.Process, float] = {}
+        self._children: dict[psutil.Process, int] = {}  # Those that are ranks, with their numbers.
+        self._strangers: list[int] = []  # The other ranks.
+        self._pulses: Pulses | None = None
+        self._seen_since: dict[_Sign, float] = {}
         self._overdue: Future[Message] | None = None
 
-    def meet(self, ranks: Sequence[Message]) -> None:
-        """Learns from their handshakes which processes are ranks. Any other may end."""
-        if not self._ranks:
-            numbers = {rank["pid"]: number for number, rank in enumerate(ranks) if rank["host"] == ranks[0]["host"]}
-            children = psutil.Process().children(recursive=True)
-            self._ranks = {process: numbers[process.pid] for process in children if process.pid in numbers}
+    def meet(self, ranks: Sequence[Message], ask: Callable[[Message], list[Message]]) -> None:
+        """Learns from their handshakes which processes are ranks. `ask` sends all of them a message."""
+        if self._children or self._strangers:
+            return
+        numbers = {rank["pid"]: number for number, rank in enumerate(ranks) if rank["host"] == host_id()}
+        self._children = {process: numbers[process.pid] for process in _children() if process.pid in numbers}
+        self._strangers = sorted(set(range(len(ranks))) - set(self._children.values()))
+        if self._strangers:
+            with suppress(RuntimeError):
+                if address := ask({"op": "pulse"})[0]["address"]:
+                    self._pulses = Pulses(address, [ranks[number]["id"] for number in self._strangers])
+            if self._pulses is None:
+                _log.warning("Ranks %s cannot be watched. If one stops, a sync waits an hour for it.", self._strangers)
+
+    def _signs(self) -> Iterator[_Sign]:
+        for process in _children():
+            if _status(process) in (psutil.STATUS_STOPPED, psutil.STATUS_TRACING_STOP):
+                who = f"rank {self._children[process]}" if process in self._children else "child"
+                yield _Sign(f"{who} (process {process.pid})")
+        if self._pulses is None:
+            return
+        if (counts := self._pulses.read()) is None:
+            yield _Sign("rank 0 (which holds its process group's store)")
+            return
+        for rank, count in zip(self._strangers, counts, strict=True):
+            yield _Sign(f"rank {rank} (or the way to its host)", count)
 
     def _look(self, lease: float) -> None:
-        for process, rank in self._ranks.items():
+        for process, rank in self._children.items():
             if _status(process) in (psutil.STATUS_DEAD, psutil.STATUS_ZOMBIE):
                 raise Unanswered(f"The engine's rank {rank} (process {process.pid}) has died. Restart the engine.")
-        now, halted = time.monotonic(), (psutil.STATUS_STOPPED, psutil.STATUS_TRACING_STOP)
-        stopped = [process for process in psutil.Process().children(recursive=True) if _status(process) in halted]
-        self._stopped_since = times = {process: self._stopped_since.get(process, now) for process in stopped}
-        for process, since in times.items():
+        now = time.monotonic()
+        self._seen_since = times = {sign: self._seen_since.get(sign, now) for sign in self._signs()}
+        for sign, since in times.items():
             if now - since >= lease:
-                who = f"rank {self._ranks[process]}" if process in self._ranks else "child"
                 raise Unanswered(
-                    f"The engine's {who} (process {process.pid}) has been stopped for {lease:g} s. "
-                    "Continue that process, or restart the engine."
+                    f"The engine's {sign.who} has been stopped for {lease:g} s. Continue it, or restart the engine."
                 )
 
-    def _forget_stops(self, step: Future[Message]) -> None:
-        self._stopped_since = {}
+    def _forget_signs(self, step: Future[Message]) -> None:
+        self._seen_since = {}
 
     def run(self, step: Callable[[], Message], lease: float, limit: float) -> Message:
         """The step's result. Raises `Unanswered` once a process has been stopped for a lease, or after `limit` seconds.
 
         The step then goes on waiting by itself. So a rank's late reply still meets its own message.
         """
-        if self._stopped_since:
+        if any(time.monotonic() - since >= lease for since in self._seen_since.values()):
+            time.sleep(_WAKING_SECONDS)  # It may have been continued just now, and not have had a pulse yet.
             self._look(lease)
         started, overdue, future = time.monotonic(), self._overdue, in_background("qrefit-step", step)
-        future.add_done_callback(self._forget_stops)
+        future.add_done_callback(self._forget_signs)
         while True:
             self._wait(future, min(lease / _LOOKS_PER_LEASE, _MAX_LOOK_SECONDS))
             if future.done():
