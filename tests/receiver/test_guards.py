@@ -48,6 +48,17 @@ class HoldsTheLastExpert(Right):
             super().load(expert, leaf, tensor)
 
 
+class HasAModuleForEachExpert(Right):
+    def __init__(self):
+        nn.Module.__init__(self)
+        self.each = nn.ModuleList(nn.Module() for _ in range(EXPERTS))
+        for one in self.each:
+            one.weight, one.weight_scale_inv = parameter(FP8, experts=1), parameter(torch.uint8, SIZE // 32, experts=1)
+
+    def load(self, expert, leaf, tensor):
+        getattr(self.each[expert], leaf).data[0].copy_(tensor)
+
+
 class ExpandsAfterLoading(Right):
     def process(self):
         self.weight = nn.Parameter(expanded(self.weight, self.weight_scale_inv), requires_grad=False)
@@ -172,7 +183,7 @@ FAULTS = {
     IsBuiltNarrow: f"{WEIGHT} is bfloat16 .* casts it into .* float8_e4m3fn",
     QuantizesByItself: f"{WEIGHT} is bfloat16 .* quantizes it itself",
 }
-SEEN_IN_ONE_THREAD = {HasWiderBlocks: f"{SCALE} .* too few for mxfp8", HasNarrowerBlocks: f"rejects {WEIGHT} in mxfp8"}
+SEEN_IN_ONE_THREAD = {HasWiderBlocks: f"leaves out scales in {SCALE} ", HasNarrowerBlocks: f"rejects {WEIGHT} in mxfp8"}
 
 
 @pytest.mark.parametrize("frozen", [False, True])
@@ -187,7 +198,9 @@ def test_a_wrong_load_is_refused_by_name_as_the_engine_starts(kind, threads, fro
 
 @pytest.mark.filterwarnings("ignore:.*slower loader")
 @pytest.mark.parametrize("threads", [False, True])
-@pytest.mark.parametrize("kind", [Right, HoldsTheLastExpert, ExpandsAfterLoading, ExpandsWhileLoading])
+@pytest.mark.parametrize(
+    "kind", [Right, HoldsTheLastExpert, HasAModuleForEachExpert, ExpandsAfterLoading, ExpandsWhileLoading]
+)
 def test_a_right_load_passes(kind, threads):
     weights = {e.member_name(index): torch.randn(SIZE, SIZE).bfloat16() for e in (FIRST, MXFP8) for index in range(4)}
     with qrefit.connect(Engine(kind, threads=threads)) as link:

@@ -28,7 +28,6 @@ FUSED = {
 FAMILIES = {"llama": 8, "phi3": 8, "gemma3": 8, "qwen3_moe": 8, "qwen3_5_moe": 12, "glm4_moe": 8, "mixtral": 8}
 FAMILIES |= {"deepseek_v3": 12, "glm_moe_dsa": 14, "qwen3_next": 12}
 CASES = [(family, "fp8") for family in FAMILIES] + [("llama", "mxfp8"), ("phi3", "mxfp8")]
-IGNORE = {"qwen3_5_moe": [r"re:.*in_proj_[ab]$"], "qwen3_next": ["in_proj_ba"], "glm_moe_dsa": ["weights_proj"]}
 
 
 def from_the_layer(name):
@@ -99,7 +98,7 @@ def run():
 @pytest.mark.parametrize(("family", "format"), CASES)
 def test_every_matrix_arrives_with_its_scales(family, format, run, checkpoints):
     a, b = checkpoints(family)
-    recipe = Recipe(format, format, IGNORE.get(family, ()), frozen=["visual"] * (family == "qwen3_5_moe"))
+    recipe = Recipe(format, format, frozen=["visual"] * (family == "qwen3_5_moe"))
     arguments = launch_args(a, recipe, capability=HOPPER, disable_shared_experts_fusion=True)
     started, synced, unverified = run(start_and_sync, arguments, HOPPER, b)
     assert len(started) >= FAMILIES[family]
@@ -114,6 +113,18 @@ def test_llama_starts_from_a_quantized_checkpoint(format, dialect, run, checkpoi
     started = run(start, launch_args(tmp_path / "saved", capability=HOPPER), HOPPER)
     assert len(started) == 8
     assert wrong_matrices(started, origin, format) == []
+
+
+def global_scale(arguments):
+    torch.use_deterministic_algorithms(True)  # Uninitialized memory is then NaN.
+    return in_process.load_engine(arguments, BLACKWELL)[0].model.model.layers[0].self_attn.qkv_proj.alpha.item()
+
+
+def test_a_fused_checkpoint_leaves_no_nvfp4_scale_to_chance(run, checkpoints):
+    origin, _ = checkpoints("phi3")
+    weight = load_file(origin / "model.safetensors")["model.layers.0.self_attn.qkv_proj.weight"]
+    arguments = launch_args(origin, Recipe("nvfp4"), capability=BLACKWELL, fp4_gemm_runner_backend="flashinfer_cutlass")
+    assert run(global_scale, arguments) == pytest.approx(weight.abs().max().item() / (448 * 6))
 
 
 def test_codes_for_a_layer_that_sglang_builds_wide_are_refused(run, checkpoints):

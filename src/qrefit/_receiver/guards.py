@@ -4,8 +4,8 @@ A refit is only as right as the cold load that it repeats. The guards know no mo
 entry goes, and whether it is a tensor of the part's kind.
 """
 
-import math
 from collections.abc import Collection, Iterable, Mapping, Sequence
+from contextlib import suppress
 
 import torch
 
@@ -47,8 +47,13 @@ def guard_layers(sites: Iterable[Site], manifest: Manifest, dialect: Dialect) ->
     with torch.inference_mode(False), torch.no_grad():
         for site in sites:
             entries = [manifest.entries[index] for index in manifest.layers[site.name]]
-            if any(entry.format for entry in entries) or _holds_codes(site):
-                elsewhere += _guard_layer(site, entries, dialect)
+            if not (any(entry.format for entry in entries) or _holds_codes(site)):
+                continue
+            with suppress(RecipeError):
+                elsewhere += _guard_layer(site, entries, dialect, quick=True)
+                continue
+            # The fault may be the short cut's, as where each expert is a module of its own.
+            elsewhere += _guard_layer(site, entries, dialect, quick=False)
     return elsewhere
 
 
@@ -72,10 +77,10 @@ def _holds_codes(site: Site) -> bool:
     return any(map(_is_narrow, set(live).union(*(site.blank.dtypes[name] for name in site.scope))))
 
 
-def _guard_layer(site: Site, entries: Sequence[Entry], dialect: Dialect) -> list[str]:
+def _guard_layer(site: Site, entries: Sequence[Entry], dialect: Dialect, *, quick: bool) -> list[str]:
     device = next(site.adapter.model.parameters()).device
     samples = samples_of(entries, dialect, device)
-    survey = _survey(site, samples)
+    survey = _survey(site, samples, quick)
     # Activation scales are not followed, since weight-only kernels drop them. A parameter for one must be filled.
     followed = [sample for sample in samples if sample.part != "input_scale"]
     traced = {sample.name: reach for sample in followed if (reach := survey.traced(sample))}
@@ -101,18 +106,23 @@ def _guard_layer(site: Site, entries: Sequence[Entry], dialect: Dialect) -> list
     return elsewhere
 
 
-def _survey(site: Site, samples: Sequence[Sample]) -> Survey:
+def _survey(site: Site, samples: Sequence[Sample], quick: bool) -> Survey:
     try:
-        return Survey(site, samples)
+        return Survey(site, samples, quick=quick)
     except (torch.OutOfMemoryError, MemoryError):
         raise
     except Exception as error:
         culprit = _first_rejected(site, samples)
-        what = site.name if culprit is None else f"{culprit.member_name(0)} in {culprit.format or 'full precision'}"
-        remedy = _ignore_it(culprit.name) if culprit and culprit.format else _QUANTIZE_IT
+        rejects = f"The engine's loader rejects {culprit.member_name(0) if culprit else site.name}"
+        cause = f"({type(error).__name__}: {error})"
+        if culprit and culprit.format:
+            raise RecipeError(
+                f"{rejects} in {culprit.format} {cause}, so it builds that layer in another format or shape than the "
+                f"manifest's. {_ignore_it(culprit.name)}"
+            ) from error
         raise RecipeError(
-            f"The engine's loader rejects {what} ({type(error).__name__}: {error}), so it builds that layer in another "
-            f"format or shape than the manifest's. {remedy}"
+            f"{rejects} {cause}. Either the engine builds it otherwise than the manifest, or its loader cannot take "
+            "one layer at a time, as a refit needs. Check the model's configuration, or use another engine."
         ) from error
 
 
@@ -164,7 +174,7 @@ def _guard_quantized(entry: Entry, parts: Mapping[str, Reach]) -> None:
                     f"{_named(reach.sample)} holds {entry.format} scales as {_shown(sent)}, but the engine casts them "
                     f"into {dotted(path)}, which is {_shown(dtype)}: it builds the layer in another format. {remedy}"
                 )
-    _refuse_coarser_blocks(entry, codes, parts["scale"])
+    _refuse_other_blocks(entry, codes, parts["scale"])
 
 
 def _keeps_codes(sent: torch.dtype, held: torch.dtype) -> bool:
@@ -177,16 +187,18 @@ def _keeps_scales(sent: torch.dtype, held: torch.dtype) -> bool:
     return held == sent or (sent.is_floating_point and held.is_floating_point and held.itemsize > sent.itemsize)
 
 
-def _refuse_coarser_blocks(entry: Entry, codes: Reach, scale: Reach) -> None:
-    """A loader that cuts out its rank's share cuts surplus scales off as well, without a word."""
-    if codes.copied is None or scale.copied is None:
+def _refuse_other_blocks(entry: Entry, codes: Reach, scale: Reach) -> None:
+    """A loader cuts out its rank's share. With other blocks in mind, it cuts out the wrong scales without a word."""
+    if not codes.copies or not scale.copies:
         return
-    values = codes.copied * math.prod(entry.shape) // codes.sample.stack.numel()
-    if scale.copied * math.prod(FORMATS[str(entry.format)].block) < values:
-        raise RecipeError(
-            f"The engine's loader takes {scale.copied} scales of {_named(scale.sample)} for {values} weights, which "
-            f"is too few for {entry.format}: it builds the layer in another format. {_ignore_it(entry.name)}"
-        )
+    for axis, block in enumerate(FORMATS[str(entry.format)].block):
+        taken = codes.taken(axis)
+        needed = taken.nonzero() * (entry.shape[axis] // len(taken)) // block
+        if not bool(scale.taken(axis)[needed].all()):
+            raise RecipeError(
+                f"The engine's loader leaves out scales in {_named(scale.sample)} whose codes it takes, so it does not "
+                f"cut that layer into {entry.format}'s blocks. {_ignore_it(entry.name)}"
+            )
 
 
 def _refuse_unfilled_scales(entry: Entry, codes: Reach, slots: Mapping[Path, Slot]) -> None:

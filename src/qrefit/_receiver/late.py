@@ -73,6 +73,7 @@ class LateTensors:
         """Every sync pays for this search, so unlike a census it looks only at what modules hold themselves."""
         for name, module in self._modules.items():
             for key, value in (*module._buffers.items(), *vars(module).items()):
+                held: list[tuple[Path, torch.Tensor]]
                 if type(value) is tuple:
                     held = [((name, key, index), item) for index, item in enumerate(value)]
                 elif isinstance(value, torch.Tensor):

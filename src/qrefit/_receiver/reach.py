@@ -5,7 +5,6 @@ than copied, or that went through another thread, is loaded again with other val
 it went. Live storage is not written.
 """
 
-import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
@@ -14,9 +13,10 @@ import torch
 from qrefit._dialects import Dialect, members
 from qrefit._manifest import Entry
 from qrefit._receiver.census import Path, has_bytes
+from qrefit._receiver.plan import Copy
 from qrefit._receiver.probe import probe_parts
 from qrefit._receiver.site import Site, Staging
-from qrefit._receiver.storage import address, same
+from qrefit._receiver.storage import address, bits, same, view
 from qrefit._receiver.trace import Trace
 
 
@@ -34,7 +34,14 @@ class Sample:
 class Reach:
     sample: Sample
     targets: dict[Path, torch.dtype]
-    copied: int | None  # How many elements went there, where it was by plain copies.
+    copies: Sequence[Copy] = ()  # How it went there, if it was seen to be copied and nothing else.
+
+    def taken(self, axis: int) -> torch.Tensor:
+        """For each row (0) or column (1) of the part, whether the copies take any of it."""
+        marks = torch.zeros_like(bits(self.sample.stack))
+        for copy in self.copies:
+            bits(view(marks, copy.source.dtype, copy.source.offset, copy.shape, copy.source.stride)).fill_(-1)
+        return marks[0].any(1 - axis).bool()
 
 
 @dataclass(frozen=True, slots=True)
@@ -56,11 +63,16 @@ def samples_of(entries: Sequence[Entry], dialect: Dialect, device: torch.device,
 
 
 class Survey:
-    """The loads of one layer. They raise whatever the engine's loader raises."""
+    """The loads of one layer. They raise whatever the engine's loader raises.
 
-    def __init__(self, site: Site, samples: Sequence[Sample]) -> None:
+    A `quick` survey gives each entry's members only up to the first that this rank takes, so that its time does not
+    grow with the experts.
+    """
+
+    def __init__(self, site: Site, samples: Sequence[Sample], *, quick: bool = False) -> None:
         self._site, self._samples = site, samples
-        self._counts: dict[str, int] = {}  # How many members of each entry the loader is given.
+        # How many members of each entry the loader is given.
+        self._counts = {} if quick else {sample.entry.name: sample.entry.count for sample in samples}
         staging = Staging()
         storages = [staging[seed] for seed in site.seeds]
         self._trace = Trace({sample.name: sample.stack for sample in samples}, storages)
@@ -97,7 +109,6 @@ class Survey:
         return held
 
     def _tensors(self, samples: Sequence[Sample]) -> Iterator[tuple[str, torch.Tensor]]:
-        """Each entry's members up to the first that this rank takes, so that the time does not grow with experts."""
         by_entry: dict[Entry, dict[str, torch.Tensor]] = {}
         for sample in samples:
             by_entry.setdefault(sample.entry, {})[sample.name] = sample.stack
@@ -114,7 +125,7 @@ class Survey:
         copies = self._trace.plain_copies(sample.name)
         storages = {copy.storage for copy in copies}
         targets = self._dtypes({path: index in storages for path, index in self._indices.items()})
-        return Reach(sample, targets, sum(math.prod(copy.shape) for copy in copies)) if targets else None
+        return Reach(sample, targets, copies) if targets else None
 
     def varied(self, other: Sample) -> Reach:
         """Loads the layer again, with these other contents for one part."""
@@ -124,7 +135,7 @@ class Survey:
             site.adapter.load(self._tensors(samples))
             held = self._held()
         differs = {path: path in held and not same(held[path], tensor) for path, tensor in self._loaded.items()}
-        return Reach(other, self._dtypes(differs), None)
+        return Reach(other, self._dtypes(differs))
 
     def _dtypes(self, chosen: Mapping[Path, bool]) -> dict[Path, torch.dtype]:
         return {path: tensor.dtype for path, tensor in self._loaded.items() if chosen.get(path)}

@@ -15,7 +15,7 @@ from qrefit._weights import Checkpoint
 from qrefit._weights.stored_scales import StoredScales
 from qrefit.engines.sglang._configuration import served_manifest
 from qrefit.engines.sglang._plugin import internals
-from qrefit.engines.sglang._plugin.aliases import scale_aliases
+from qrefit.engines.sglang._plugin.mending import clear_global_scales, scale_aliases
 from qrefit.engines.sglang._respell import respelled
 from qrefit.engines.sglang._settings import Settings
 
@@ -58,6 +58,8 @@ class ColdLoad:
         stock_weights = loader._get_all_weights
 
         def weights(model_config: Any, model: torch.nn.Module) -> Named:
+            if internals.is_old():
+                clear_global_scales(model)
             self.blank = Blank(model)
             # A loader lists the parameters before it asks for the first tensor.
             aliases = ExitStack()

@@ -13,8 +13,8 @@ from qrefit._receiver import Receiver, explain_failed_load, repeat_in_place
 from qrefit._transaction import Rank
 from qrefit._transport.wire import Message
 from qrefit.engines.sglang._plugin import internals
-from qrefit.engines.sglang._plugin.aliases import scale_aliases
 from qrefit.engines.sglang._plugin.cold_load import ColdLoad
+from qrefit.engines.sglang._plugin.mending import scale_aliases
 
 # Not an attribute of the model, where the census would find it.
 _WORKERS: dict[int, "Worker"] = {}

@@ -1,4 +1,4 @@
-"""Second names for parameters, for the length of a load."""
+"""What lets SGLang's own loaders load scales that they would otherwise lose."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -7,6 +7,16 @@ import torch
 from torch import nn
 
 from qrefit.engines.sglang._plugin import internals
+
+
+def clear_global_scales(model: nn.Module) -> None:
+    """A fused layer has a slot for each projection's NVFP4 scales, and uses the largest.
+
+    Where the checkpoint is fused too, as Phi-3's is, 0.5.12 fills the first slot and leaves the others uninitialized.
+    """
+    for name, parameter in model.named_parameters():
+        if name.endswith((".weight_scale_2", ".input_scale")):
+            parameter.data.zero_()
 
 
 @contextmanager
