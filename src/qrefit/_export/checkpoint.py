@@ -64,6 +64,7 @@ def write_checkpoint(
         model = pinned(model)
     # What can be refused from the configuration is refused before any weights are downloaded.
     manifest = resolve_source(model if module is None else module, recipe)
+    dialect = dialect.for_model(manifest)
     dialect.check(manifest)
     if not any(entry.format for entry in manifest.entries):
         recipe._warn_unused(stacklevel=3)

@@ -36,7 +36,8 @@ def export(
     Args:
         weights: A module, a mapping, an iterable of `(name, tensor)` in any order, a folder or a hub id.
         recipe: Which layers get which format.
-        dialect: `"compressed-tensors"`, `"native"`, `"modelopt"` or `"sglang"`. Block FP8 is always written natively.
+        dialect: `"compressed-tensors"`, `"native"`, `"modelopt"` or `"sglang"`. Block FP8 is written natively, but
+            for the models that SGLang loads as Llama, if the dialect is `"sglang"` and the model is known.
         config: For weights that are no transformers model: its configuration, folder or hub id. With it, names become
             the checkpoint's and every tensor must arrive. Without it, each tensor is judged by its name and shape.
 
@@ -57,6 +58,7 @@ def export(
         named = named_tensors(weights)
         return export_stream(named.items, chooser, spelling, named.input_scales, holds_masters(shapes))
     manifest = with_stored_dtypes(resolve_source(config, recipe), shapes)
+    spelling = spelling.for_model(manifest)
     for format in {entry.format for entry in manifest.entries if entry.format}:
         spelling.spelling(format)
     pairs = checkpoint_tensors(manifest, weights, spelling, {})
