@@ -104,7 +104,7 @@ def test_the_values_that_a_tensor_computes_with_arrive(engine, link, weights, ki
     odd = weights | {name: READABLE[kind](weights[name]) for name in NAMES}
     link.sync(odd)
     assert refit.serves(engine, 1) and link.verify(iter(odd.items())) == []
-    assert_same(exported(odd), exported(weights))
+    assert_same(exported(odd), exported(weights | {name: weights[name].to(odd[name].dtype) for name in NAMES}))
     plain = weights[DENSE].to(odd[DENSE].dtype)
     assert torch.equal(qrefit.fake_quantize(odd[DENSE], "nvfp4"), qrefit.fake_quantize(plain, "nvfp4"))
     assert torch.equal(qrefit.quantize(odd[DENSE], "fp8").dequantize(), qrefit.quantize(plain, "fp8").dequantize())
@@ -178,9 +178,9 @@ def test_weights_that_are_freed_in_the_middle_of_an_export_are_named(monkeypatch
         list(pairs)
 
 
-def test_qat_refuses_to_round_an_offloaded_weight():
+def test_qat_names_an_offloaded_weight():
     model = tiny_model("qwen3_moe")
     qrefit.enable_qat(model, Recipe("nvfp4", "fp8"))
     shrunk(model.get_parameter(DENSE), 0)
-    with pytest.raises(QrefitError, match="has no memory"):
+    with pytest.raises(QrefitError, match=f"{DENSE} has no memory"):
         model(torch.tensor(refit.TOKENS))
