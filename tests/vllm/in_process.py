@@ -7,6 +7,7 @@ import os
 import sys
 import tempfile
 
+import huggingface_hub
 import torch
 import transformers
 import vllm
@@ -136,6 +137,13 @@ def fp8_after_a_sync(folders, recipe, major, environment):
 def start_past_the_arguments(folder, arguments, environment):
     """As if `arguments` had reached vLLM in some way that qrefit does not see."""
     start(arguments | engine_args(folder, qrefit.Recipe(), {}), False, lambda: os.environ.update(environment))
+
+
+def verify_a_revision(cache, model, revision, folders):
+    """Starts a hub model from an offline cache. For each folder, whether the engine holds its weights."""
+    vars(huggingface_hub.constants).update(HF_HUB_CACHE=str(cache), HF_HUB_OFFLINE=True)
+    with qrefit.connect(start_ours(model, qrefit.Recipe(), {"revision": revision}, False)[1]) as link:
+        return [link.verify(Checkpoint(folder)) == [] for folder in folders]
 
 
 def cold_hashes(folder, recipe, blackwell=True):

@@ -1,5 +1,7 @@
 """vLLM's own settings: those that qrefit changes so that the numbers stay, and those that it refuses."""
 
+import shutil
+
 import pytest
 
 from qrefit import Recipe, RecipeError
@@ -37,3 +39,12 @@ def test_a_variable_that_asks_for_requantization_is_refused(checkpoints):
 def test_a_worker_refuses_what_vllm_resolved(checkpoints, arguments, environment, named):
     with pytest.raises(RecipeError, match=named):
         run("in_process.start_past_the_arguments", checkpoints("qwen3_moe")[0], arguments, environment)
+
+
+def test_a_revision_is_honoured(checkpoints, tmp_path):
+    folders, repository = checkpoints("qwen3"), tmp_path / "models--someone--tiny"
+    (repository / "refs").mkdir(parents=True)
+    for branch, commit, folder in zip(("main", "step-2"), ("a" * 40, "b" * 40), folders, strict=True):
+        shutil.copytree(folder, repository / "snapshots" / commit)
+        (repository / "refs" / branch).write_text(commit)
+    assert run("in_process.verify_a_revision", tmp_path, "someone/tiny", "step-2", folders) == [False, True]
