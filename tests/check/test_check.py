@@ -92,6 +92,31 @@ def test_a_fault_that_only_decoding_meets_is_seen(start):
         link.check(model)
 
 
+class FusedBlock(torch.nn.Module):
+    """As a fused SwiGLU kernel leaves a block: no module applies the activation function."""
+
+    def __init__(self, block):
+        super().__init__()
+        self.gate_proj, self.up_proj, self.down_proj = block.gate_proj, block.up_proj, block.down_proj
+
+    def forward(self, x):
+        return self.down_proj(torch.nn.functional.silu(self.gate_proj(x)) * self.up_proj(x))
+
+
+@pytest.mark.parametrize("fused", [True, False])
+def test_another_activation_is_seen_where_the_trainer_has_no_module_for_it(start, fused):
+    engine, model = start("nvfp4", "llama")
+    for layer in model.model.layers:
+        del layer.mlp.act_fn
+        layer.mlp.act_fn = torch.nn.functional.silu
+        layer.mlp = FusedBlock(layer.mlp) if fused else layer.mlp
+    with qrefit.connect(engine) as link:
+        link.check(model)
+        wrong_models.another_activation(engine._model)
+        with pytest.raises(qrefit.QrefitError, match="sharper activation function"):
+            link.check(model)
+
+
 def test_of_several_engines_the_wrong_one_is_named(start):
     (right, model), (wrong, _) = start("fp8"), start("fp8")
     with serving(right) as first, serving(wrong) as second, qrefit.connect([first.url, second.url]) as link:

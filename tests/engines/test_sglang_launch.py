@@ -162,6 +162,7 @@ def test_does_not_pin_deep_gemm_for_experts_that_it_cannot_tile(launch):
         (NVFP4, BLACKWELL, OLD, UNNORMALIZED, TRTLLM, "flashinfer_cutlass"),
         (NVFP4, BLACKWELL, OLD, DEEPSEEK | UNNORMALIZED, TRTLLM, "flashinfer_cutlass"),
         (NVFP4, BLACKWELL, OLD, DEEPSEEK, None, None),
+        (NVFP4, BLACKWELL, OLD, DEEPSEEK | {"model_type": "glm4_moe_lite"}, TRTLLM, "flashinfer_cutlass"),
         (Recipe("mxfp8"), BLACKWELL, OLD, UNNORMALIZED, TRTLLM, "triton"),
         (NVFP4, BLACKWELL, "1.0.1", UNNORMALIZED, "flashinfer_trtllm_routed", None),
     ],

@@ -4,11 +4,13 @@ import contextlib
 import os
 import random
 import signal
+import subprocess
 import time
 
 import pytest
 
 import qrefit
+from qrefit._transaction.supervisor import Supervisor
 from tests import rank_engine, refit, stops
 from tests.http_engine import serving
 from tests.sglang.faults import qrefit_test_strikes as strikes
@@ -42,8 +44,9 @@ def _cases():
 
 
 @pytest.mark.parametrize("case", _cases(), ids=str)
-def test_a_signal_at_one_step_of_a_sync(server, trainer, healthy, case, record_property):
-    record_property("leases", stops.run(case, server, trainer, [healthy]) / LEASE)
+def test_a_signal_at_one_step_of_a_sync(server, trainer, healthy, case, record_property, request):
+    record_property("leases", leases := stops.run(case, server, trainer, [healthy]) / LEASE)
+    assert leases < 2 or not request.node.get_closest_marker("sweep")  # The others get slack, for a busy machine.
 
 
 def test_a_step_that_takes_several_leases_is_no_failure(server):
@@ -78,6 +81,23 @@ def test_every_call_to_a_stopped_engine_ends(server, healthy, victim):
         other.add(server.url)
         other.sync(weights, version=2)
     assert server.request() == 2
+
+
+def _slowly():
+    time.sleep(1)
+    return {"done": True}
+
+
+@pytest.mark.parametrize("title", ["sleep", "sglang::"])
+def test_only_a_stopped_process_of_the_engine_fails_a_step(title):
+    """The front end of an `sglang.Engine` is the trainer, whose other children are its own affair."""
+    with subprocess.Popen(["sleep", "60"]) as child:
+        try:
+            child.send_signal(signal.SIGSTOP)
+            with pytest.raises(qrefit.SyncError, match="stopped") if title == "sleep" else contextlib.nullcontext():
+                assert Supervisor(title=title).run(_slowly, lease=0.1, limit=60) == {"done": True}
+        finally:
+            child.kill()
 
 
 def test_a_resume_that_fails_is_an_error_and_blocks_the_engine(server):

@@ -99,7 +99,11 @@ def test_a_checkpoint_that_holds_such_a_layer_quantized_keeps_it_so(tmp_path, mo
         first_release.setattr("qrefit._manifest.choice.why_wide", lambda entry, format: None)
         qrefit.save(tiny_model("qwen3_5_moe"), Recipe("fp8"), tmp_path)
     assert plan(tmp_path, "fp8")["model.language_model.layers.0.linear_attn.in_proj_a"] == ("fp8", "projection")
-    assert EmbeddedEngine(tmp_path, Recipe("fp8"), device="cpu").logprobs(tokens()).isfinite().all()
+    engine, model = EmbeddedEngine(tmp_path, Recipe("fp8"), device="cpu"), tiny_model("qwen3_5_moe", 1)
+    with qrefit.connect(engine) as link:
+        qrefit.enable_qat(model, link.recipe)
+        link.sync(model)
+    assert torch.equal(engine.logprobs(tokens()), logprobs(model, tokens()))
 
 
 @pytest.mark.parametrize(

@@ -106,7 +106,7 @@ def test_a_links_recipe_follows_the_kernels_and_connects_again(folder_of, kernel
         served = link.recipe
     assert served == Recipe("nvfp4", "nvfp4", activations=kernels)
     qrefit.enable_qat(model, served)
-    qrefit.calibrate(model, served, [tokens()])
+    qrefit.calibrate(model, launched, [tokens()])
     with qrefit.connect(engine, served) as link:
         link.sync(model)
         qrefit.enable_qat(model, launched)

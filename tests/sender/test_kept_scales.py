@@ -48,7 +48,8 @@ def test_each_engine_keeps_its_scales_until_a_trainer_has_some(folders, mode, so
     restarted = tiny_model("qwen3_moe", 3)
     qrefit.enable_qat(restarted, RECIPE)
     with qrefit.connect(engines[0], **MODES[mode]) as link:
-        link.sync(restarted)
+        with pytest.warns(UserWarning, match="rounds with 1.0, while the engine keeps its own"):
+            link.sync(restarted)
         assert link.verify(restarted) == []
     assert engine_scales(engines[0]) == own
 

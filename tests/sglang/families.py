@@ -44,7 +44,15 @@ def refused(link, model):
     return False
 
 
-def follow(family, format, folder, flags):
+def config_of(family):
+    from tests.sglang import tiny_models
+
+    base, changes = VARIANTS.get(family, (family, {}))
+    template = getattr(tiny_models, base)()
+    return template.config.to_dict() | changes | {"architectures": [type(template).__name__], "dtype": "bfloat16"}
+
+
+def follow(config, format, folder, flags):
     """Starts on A, and syncs B. Returns the check's worst report, and which wrong models it let pass."""
     import sglang
 
@@ -52,13 +60,10 @@ def follow(family, format, folder, flags):
     from qrefit.engines.sglang import launch_args
     from qrefit.engines.sglang._selftest.model import random_model
     from tests import wrong_models
-    from tests.sglang import tiny_models
 
-    base, changes = VARIANTS.get(family, (family, {}))
-    template = getattr(tiny_models, base)()
-    config = template.config.to_dict() | changes | {"architectures": [type(template).__name__], "dtype": "bfloat16"}
     a, b = (random_model(config, seed) for seed in range(2))
     a.save_pretrained(folder)
+    (folder / "config.json").write_text(json.dumps(config))
     engine = sglang.Engine(**launch_args(folder, recipe_of(format), **flags))
     a, b = (model.to(flags.get("device", "cuda")) for model in (a, b))
     try:
@@ -115,7 +120,7 @@ def run_here(case, folder, pretrained):
         if family == "smollm2":
             report, missed = answer(pretrained, format, flags)
         else:
-            report, missed = follow(family, format, folder / "model", flags)
+            report, missed = follow(config_of(family), format, folder / "model", flags)
         result = vars(report) | {"error": f"the check missed {', '.join(missed)}" if missed else None}
     except Exception as error:
         traceback.print_exc()

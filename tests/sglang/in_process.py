@@ -17,14 +17,27 @@ PRELOADED += [f"sglang.srt.models.{name}" for name in ("registry", "qwen3_moe", 
 PRELOADED += ["transformers.modeling_utils", "transformers.models.qwen3_moe.modeling_qwen3_moe"]
 
 
-@contextlib.contextmanager
-def children():
-    """Yields `run(function, *args)`, which calls it in a fresh fork of a process that has only imported SGLang."""
+def forks():
+    """Its processes are forks of one that has only imported SGLang."""
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(PRELOADED)
+    return context
+
+
+def fork_engines():
+    """Has an engine that this process starts fork its own."""
+    import qrefit_cpu_shim
+
+    os.environ["QREFIT_TEST_FORK"] = "1"
+    qrefit_cpu_shim.fork_engines()
+
+
+@contextlib.contextmanager
+def children():
+    """Yields `run(function, *args)`, which calls it in a fresh fork."""
 
     def run(function, *args):
-        with concurrent.futures.ProcessPoolExecutor(1, mp_context=context) as pool:
+        with concurrent.futures.ProcessPoolExecutor(1, mp_context=forks()) as pool:
             return pool.submit(function, *args).result(timeout=300)
 
     yield run  # The process that is forked serves later modules too, and ends with this one.

@@ -2,9 +2,9 @@
 
 import contextlib
 import os
+import runpy
 import signal
 import socket
-import subprocess
 import sys
 import time
 from pathlib import Path
@@ -13,6 +13,7 @@ import psutil
 import pytest
 import requests
 
+from tests.sglang import in_process
 from tests.sglang.harness import cpu_flags
 
 KEY = "the-admin-key"
@@ -33,25 +34,39 @@ def free_port():
         return probe.getsockname()[1]
 
 
+def _python(arguments, environment, log, fresh):
+    """In a fork: what `python *arguments` does. Only a `fresh` interpreter starts its engine as a user's would."""
+    os.setsid()
+    with log.open("a") as file:
+        os.dup2(file.fileno(), 1)
+        os.dup2(file.fileno(), 2)
+    if fresh:
+        os.execve(sys.executable, [sys.executable, *arguments], environment)
+    os.environ.update(environment)
+    sys.path.insert(0, str(FAULTS))
+    in_process.fork_engines()
+    kind, program, *sys.argv[1:] = arguments
+    if kind == "-m":
+        runpy.run_module(program, run_name="__main__")
+    else:
+        exec(program, {})
+
+
 class Server:
-    def __init__(self, command, folder, environment, flags):
+    def __init__(self, command, folder, environment, flags, fresh):
         port = free_port()
         self.url, self.folder, self.log = f"http://127.0.0.1:{port}", folder, folder / "server.log"
         environment = os.environ | environment | {"QREFIT_TEST_FAULTS": str(folder)}
         environment["PYTHONPATH"] = os.pathsep.join([str(FAULTS), *filter(None, [os.environ.get("PYTHONPATH")])])
         flags = command_line(cpu_flags(port=port, admin_api_key=KEY, sleep_on_idle=True) | flags)
-        with self.log.open("a") as log:
-            self.process = subprocess.Popen(
-                [sys.executable, *map(str, command), *flags],
-                stdout=log,
-                stderr=log,
-                env=environment,
-                start_new_session=True,
-            )
+        arguments = [*map(str, command), *flags], environment, self.log, fresh
+        self.log.touch()
+        self.process = in_process.forks().Process(target=_python, args=arguments)
+        self.process.start()
 
     def wait(self):
         deadline = time.monotonic() + 600
-        while self.process.poll() is None and time.monotonic() < deadline:
+        while self.process.is_alive() and time.monotonic() < deadline:
             with contextlib.suppress(requests.ConnectionError):
                 requests.get(f"{self.url}/model_info", timeout=60).raise_for_status()
                 return self
@@ -61,7 +76,8 @@ class Server:
     def stop(self):
         with contextlib.suppress(ProcessLookupError):
             os.killpg(self.process.pid, signal.SIGKILL)
-        self.process.wait()
+        self.process.kill()  # It may not have its own group yet.
+        self.process.join()
 
     def post(self, route, **body):
         return requests.post(self.url + route, json=body, headers={"Authorization": f"Bearer {KEY}"}, timeout=300)
@@ -120,8 +136,8 @@ class Target:
 
 
 @contextlib.contextmanager
-def running(command, folder, environment=None, **flags):
-    server = Server(command, folder, environment or {}, flags)
+def running(command, folder, environment=None, fresh=False, **flags):
+    server = Server(command, folder, environment or {}, flags, fresh)
     try:
         yield server
     finally:

@@ -106,8 +106,11 @@ def start_with(arguments, environment):
 
 def test_the_plugin_refuses_what_launch_args_never_saw(run, checkpoints):
     arguments = launch_args(checkpoints("qwen3_moe")[0], device="cpu")
-    with pytest.raises(RecipeError, match="SGLANG_RUST_SERVER=1"):
-        run(start_with, arguments, {"SGLANG_RUST_SERVER": "1"})
+    for variable in ("SGLANG_RUST_SERVER", "SGLANG_SIMULATE_UNIFORM_EXPERTS"):
+        with pytest.raises(RecipeError, match=f"{variable}=1"):
+            run(start_with, arguments, {variable: "1"})
+    with pytest.raises(RecipeError, match=r"flashinfer_mxfp4.*would serve another model"):
+        run(start_with, arguments | {"moe_runner_backend": "flashinfer_mxfp4"}, {})
     added = {"hicache_storage_backend": "file"} if OLD else {"radix_cache_backend": "flexkv"}
     with pytest.raises(RecipeError, match=f"KV cache outside the engine.*{next(iter(added))}"):
         run(start_with, arguments | added, {})

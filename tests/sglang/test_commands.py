@@ -23,7 +23,7 @@ def test_selftest_passes(tmp_path):
     """One version runs the default model, and the other a shrunken copy of a larger one."""
     transformers.Qwen3MoeConfig(**DEEP, architectures=["Qwen3MoeForCausalLM"]).save_pretrained(tmp_path)
     model = [] if OLD else ["--model", tmp_path]
-    result = qrefit("selftest", *model, *FORMATS, "--syncs", "5", "--json", "--device", "cpu")
+    result = qrefit("selftest", *model, *FORMATS, "--syncs", "5", "--json", "--device", "cpu", QREFIT_TEST_FORK="1")
     assert result.exit_code == 0, result.output
     outcome = json.loads(result.stdout)
     assert outcome["recipe"]["moe"] == (None if OLD else "mxfp4")
@@ -34,7 +34,7 @@ def test_selftest_passes(tmp_path):
 
 def test_a_server_on_dummy_weights_syncs_its_checkpoint_and_takes_a_push(checkpoints, tmp_path):
     a, b = checkpoints("qwen3_moe")
-    with running(qrefit_serve(a, *FORMATS), tmp_path, load_format="dummy") as server:
+    with running(qrefit_serve(a, *FORMATS), tmp_path, fresh=True, load_format="dummy") as server:
         url, deadline = server.wait().url, time.monotonic() + 300
         while "as version" not in (log := server.log.read_text()):
             assert "first sync failed" not in log and time.monotonic() < deadline, log

@@ -3,8 +3,6 @@
 Its attention has no kernels for linear or latent attention. `python -m tests.sglang.families` runs those on a GPU.
 """
 
-import multiprocessing
-
 import pytest
 
 from tests.sglang import families, in_process
@@ -15,10 +13,10 @@ IN_MXFP4 = () if OLD else ("qwen3_moe", "glm4_moe", "mixtral")
 
 
 def follow(family, format, folder):
-    # The engine's processes are forked from this one, which has imported SGLang already.
-    multiprocessing.set_start_method("fork", force=True)
-    multiprocessing.set_start_method = lambda *_, **__: None
-    return families.follow(family, format, folder, cpu_flags(disable_hybrid_swa_memory=True, **TEXT_ONLY))
+    in_process.fork_engines()
+    return families.follow(
+        families.config_of(family), format, folder, cpu_flags(disable_hybrid_swa_memory=True, **TEXT_ONLY)
+    )
 
 
 @pytest.mark.parametrize("family", FAMILIES)

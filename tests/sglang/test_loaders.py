@@ -7,7 +7,7 @@ from unittest import mock
 
 import pytest
 import torch
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 
 import qrefit
 from qrefit import Recipe
@@ -86,7 +86,8 @@ def start(arguments, capability):
 
 
 def start_stock(folder, capability):
-    return dequantized(in_process.load_runner({"model_path": str(folder)}, capability).model)
+    arguments = {"model_path": str(folder), "fp8_gemm_runner_backend": "triton"}
+    return dequantized(in_process.load_runner(arguments, capability).model)
 
 
 @pytest.fixture(scope="module")
@@ -113,6 +114,31 @@ def test_llama_starts_from_a_quantized_checkpoint(format, dialect, run, checkpoi
     started = run(start, launch_args(tmp_path / "saved", capability=HOPPER), HOPPER)
     assert len(started) == 8
     assert wrong_matrices(started, origin, format) == []
+
+
+@pytest.mark.parametrize("format", ["fp8", "mxfp8"])
+def test_stock_sglang_loads_the_scales_of_an_exported_llama(format, run, checkpoints, tmp_path):
+    origin, _ = checkpoints("llama")
+    qrefit.save(origin, Recipe(format), tmp_path / "saved", dialect="sglang")
+    started = run(start_stock, tmp_path / "saved", HOPPER)
+    assert len(started) == 8
+    assert wrong_matrices(started, origin, format) == []
+
+
+@pytest.mark.parametrize(
+    ("name", "cause"),
+    [
+        ("lm_head.weight", "is torch.float8_e4m3fn in the checkpoint"),
+        ("model.layers.1.mlp.experts.2.up_proj.weight", "in fp8, but without its `scale`"),
+    ],
+)
+def test_codes_for_a_wide_layer_or_without_their_scale_are_refused(name, cause, run, checkpoints, tmp_path):
+    qrefit.save(checkpoints("qwen3_moe")[0], Recipe("fp8", "fp8"), tmp_path / "saved", dialect="native")
+    tensors = load_file(file := tmp_path / "saved" / "model.safetensors")
+    tensors.pop(f"{name}_scale_inv", None)
+    save_file(tensors | {name: tensors[name].to(torch.float8_e4m3fn)}, file, {"format": "pt"})
+    with pytest.raises(qrefit.RecipeError, match=f"{name} {cause}"):
+        run(start, launch_args(tmp_path / "saved", capability=HOPPER), HOPPER)
 
 
 def global_scale(arguments):

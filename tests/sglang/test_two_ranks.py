@@ -4,6 +4,7 @@ import contextlib
 import json
 import os
 
+import psutil
 import pytest
 
 import qrefit
@@ -93,4 +94,9 @@ def test_a_rank_that_another_launcher_started(checkpoints, tmp_path):
         _two_ranks(folders[0], tmp_path, node_rank=0, **shared) as server,
         _two_ranks(folders[0], tmp_path, node_rank=1, **shared) as node,
     ):
-        _send_signals(server.wait(), folders, [stops.Case(*case) for case in cases], [node])
+        stranger = psutil.Process(servers.Target(server.wait(), folders, None, [node]).ranks[1])
+        stranger.suspend()  # Before the first handshake, when it has no pulse yet.
+        with pytest.raises(qrefit.SyncError, match="has not finished one step in 5 s"):
+            qrefit.connect(server.url, api_key=servers.KEY, lease_seconds=0.5)
+        stranger.resume()
+        _send_signals(server, folders, [stops.Case(*case) for case in cases], [node])

@@ -1,5 +1,6 @@
 """`link.check` from the ranks of a sharded trainer."""
 
+import contextlib
 import warnings
 
 import pytest
@@ -10,6 +11,10 @@ from tests import wrong_models
 from tests.sharded import trainers
 
 RECIPE = qrefit.Recipe(linear="mxfp8", moe="nvfp4")
+
+
+def _run_out_of_memory(*_):
+    raise torch.OutOfMemoryError("no room for logits")
 
 
 def _checks(rank, layout, warns):
@@ -23,6 +28,10 @@ def _checks(rank, layout, warns):
 
         with pytest.raises(qrefit.QrefitError, match="On rank 3: input_ids has tokens outside"):
             link.check(model, [[999 if rank == 3 else 1]])
+        fault = model.register_forward_hook(_run_out_of_memory) if rank == 2 else contextlib.nullcontext()
+        with fault, pytest.raises(torch.OutOfMemoryError if rank == 2 else qrefit.QrefitError, match="no room"):
+            link.check(model)
+        link.sync(model)
         with torch.no_grad():
             wrong_models.another_activation(model)
         with pytest.raises(qrefit.QrefitError, match=r"of rank 1 does not .* softer activation function"):

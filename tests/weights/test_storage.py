@@ -184,3 +184,13 @@ def test_qat_names_an_offloaded_weight():
     shrunk(model.get_parameter(DENSE), 0)
     with pytest.raises(QrefitError, match=f"{DENSE} has no memory"):
         model(torch.tensor(refit.TOKENS))
+
+
+def test_calibration_and_dequantizing_name_freed_storage():
+    quantized, model = qrefit.quantize(torch.ones(32, 32), "nvfp4"), tiny_model("llama")
+    shrunk(quantized.scale, 0)
+    with pytest.raises(qrefit.QrefitError, match="`scale` has no memory"):
+        quantized.dequantize()
+    shrunk(model.model.norm.weight, 0)
+    with pytest.raises(qrefit.QrefitError, match=r"model\.norm\.weight has no memory"):
+        qrefit.calibrate(model, qrefit.Recipe("nvfp4"), [torch.arange(8)[None]])

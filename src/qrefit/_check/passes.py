@@ -12,7 +12,7 @@ from qrefit._check.rollout import STEPS, Rollout, Scored
 from qrefit._check.subject import Subject
 from qrefit._transaction.scores import TOP
 
-_BATCH_TOKENS = 2048
+_BATCH_TOKENS, _SOFTMAX_TOKENS = 2048, 256
 # The sides that name their own likeliest tokens. In a prompt, which nothing decodes, DECODING repeats PREFILL.
 PREFILL, DECODING, STAND_IN = range(3)
 
@@ -34,7 +34,7 @@ def tabulate(subject: Subject, reference: Reference, rollouts: Sequence[Rollout]
     """Each pass takes the sequences of all engines, since a sharded model gathers its weights for every batch."""
     sequences = [sequence for rollout in rollouts for sequence in rollout.sequences]
     with reference.rounding():
-        stand_in = [_likeliest(logprobs) for logprobs in _logprobs(subject, sequences)]
+        stand_in = [_likeliest(logits) for logits in _logits(subject, sequences)]
     engines = [pair for rollout in rollouts for pair in zip(rollout.prefill, rollout.decoding, strict=True)]
     sides = [_side_by_side(*pair, own) for pair, own in zip(engines, stand_in, strict=True)]
     sizes = [sum(len(sequence) - 1 for sequence in rollout.sequences) for rollout in rollouts]
@@ -43,8 +43,8 @@ def tabulate(subject: Subject, reference: Reference, rollouts: Sequence[Rollout]
         return torch.cat(list(rows)).split(sizes)
 
     def run() -> Sequence[torch.Tensor]:
-        rows = zip(_logprobs(subject, sequences), sides, strict=True)
-        return by_engine([_at(logprobs, side.tokens) for logprobs, side in rows])
+        rows = zip(_logits(subject, sequences), sides, strict=True)
+        return by_engine([_at(logits, side.tokens) for logits, side in rows])
 
     unchanged, rivals = run(), {}
     with reference.plain():
@@ -63,23 +63,26 @@ def tabulate(subject: Subject, reference: Reference, rollouts: Sequence[Rollout]
     return tables
 
 
-def _logprobs(subject: Subject, sequences: list[list[int]]) -> Iterator[torch.Tensor]:
+def _logits(subject: Subject, sequences: list[list[int]]) -> Iterator[torch.Tensor]:
     """For each sequence, `[length - 1, vocabulary]`. Padding is on the right, so it needs no mask."""
     width = max(map(len, sequences))
     padded = torch.tensor([tokens + tokens[-1:] * (width - len(tokens)) for tokens in sequences], device="cpu")
     batches = (subject.logits(batch) for batch in padded.split(max(_BATCH_TOKENS // width, 1)))
     for logits, tokens in zip(itertools.chain.from_iterable(batches), sequences, strict=True):
-        yield logits[: len(tokens) - 1].float().log_softmax(-1)
+        yield logits[: len(tokens) - 1]
 
 
-def _at(logprobs: torch.Tensor, tokens: torch.Tensor) -> torch.Tensor:
-    return logprobs.gather(-1, tokens.flatten(1).to(logprobs.device)).view(tokens.shape).cpu()
+def _at(logits: torch.Tensor, tokens: torch.Tensor) -> torch.Tensor:
+    """The log-probabilities of these tokens. A float32 copy of all of a long prompt's logits could take 10 GB."""
+    totals = torch.cat([rows.float().logsumexp(-1, keepdim=True) for rows in logits.split(_SOFTMAX_TOKENS)])
+    return (logits.gather(-1, tokens.flatten(1).to(logits.device)).float() - totals).view(tokens.shape).cpu()
 
 
-def _likeliest(logprobs: torch.Tensor) -> Scored:
+def _likeliest(logits: torch.Tensor) -> Scored:
     """As an engine reports them. No token is sampled, so column 0 repeats the likeliest."""
-    values, tokens = logprobs.topk(TOP)
-    return Scored(torch.cat([tokens[:, :1], tokens], 1).cpu(), torch.cat([values[:, :1], values], 1).cpu())
+    tokens = logits.topk(TOP).indices
+    tokens = torch.cat([tokens[:, :1], tokens], 1).cpu()
+    return Scored(tokens, _at(logits, tokens))
 
 
 def _side_by_side(prefill: Scored, decoding: Scored, stand_in: Scored) -> Scored:

@@ -80,10 +80,10 @@ class Reference:
                 InputScales(sites).restore(vars(self._model)[OWNER].state())
             for module, stand_in in forwards:
                 if isinstance(stand_in, Bypass):
-                    undo.enter_context(_replaced(module, BYPASSED, True))
-                    undo.enter_context(_replaced(module, _slot(module), partial(self._adapted, stand_in)))
+                    undo.enter_context(replaced(module, BYPASSED, True))
+                    undo.enter_context(replaced(module, _slot(module), partial(self._adapted, stand_in)))
                 else:
-                    undo.enter_context(_replaced(module, _slot(module), partial(self._quantized, stand_in)))
+                    undo.enter_context(replaced(module, _slot(module), partial(self._quantized, stand_in)))
             yield
 
     def _quantized_modules(self) -> Iterator[tuple[str, nn.Module, str]]:
@@ -145,7 +145,8 @@ def _relative_error(format: str) -> float:
 
 
 @contextmanager
-def _replaced(module: nn.Module, name: str, value: Any) -> Iterator[None]:
+def replaced(module: nn.Module, name: str, value: Any) -> Iterator[None]:
+    """Sets a plain attribute for the length of a block."""
     absent = object()
     before, vars(module)[name] = vars(module).get(name, absent), value
     try:

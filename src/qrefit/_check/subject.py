@@ -1,7 +1,7 @@
 """What a trainer gives to a check: its model, and the prompts."""
 
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -9,10 +9,10 @@ import torch
 from torch import nn
 
 from qrefit._errors import QrefitError
-from qrefit._kernels.storage import values_of
 from qrefit._transaction.scores import MAX_PROMPTS, MAX_TOKENS
 from qrefit._weights import model_of
 from qrefit._weights.derived import is_sharded
+from qrefit._weights.modules import require_runnable
 from qrefit._weights.scales import OWNER
 
 PROMPTS, PROMPT_LENGTH = 8, 16
@@ -33,10 +33,8 @@ class Subject:
                 "This model is sharded, so all its ranks must run it. Give connect their process group, and call "
                 "check on each of them."
             )
-        tensor: Any
-        for name, tensor in (*model.named_parameters(), *model.named_buffers()):
-            # A forward pass through freed storage would crash the process.
-            values_of(tensor.to_local() if is_sharded(tensor) else tensor, name)
+        require_runnable(model)
+        self.before_pass: Callable[[], None] = lambda: None
         self._outer = _without_replication(model)
         embedding = self.inner.get_input_embeddings()
         self.vocabulary: int = getattr(embedding, "num_embeddings", None) or embedding.weight.shape[0]
@@ -44,6 +42,7 @@ class Subject:
 
     def logits(self, ids: torch.Tensor) -> torch.Tensor:
         """One forward pass. Call it within `borrowed`."""
+        self.before_pass()
         logits = self._outer(input_ids=ids.to(self._device()), use_cache=False).logits
         return logits.full_tensor() if is_sharded(logits) else logits
 

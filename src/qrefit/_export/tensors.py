@@ -11,12 +11,12 @@ from qrefit._dialects import Dialect, get_dialect, members
 from qrefit._errors import QrefitError, RecipeError
 from qrefit._export.dtypes import holds_masters, shapes_of, with_stored_dtypes
 from qrefit._export.stream import Scales, export_stream
-from qrefit._kernels import values_of
 from qrefit._manifest import Manifest
 from qrefit._manifest.choice import Chooser
 from qrefit._manifest.locate import model_config
 from qrefit._recipe import Recipe
 from qrefit._sender import quantized_runs
+from qrefit._storage import values_of
 from qrefit._weights import Checkpoint, model_of, named_tensors
 from qrefit._weights.handover import Handover
 

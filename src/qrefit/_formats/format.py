@@ -8,6 +8,7 @@ import torch.nn.functional as F
 
 from qrefit._errors import RecipeError
 from qrefit._formats.elements import Element
+from qrefit._storage import check_memory
 
 
 @dataclass(frozen=True, eq=False)
@@ -27,7 +28,13 @@ class QuantizedTensor:
         """The values that this stands for, computed in float32 and then rounded to `dtype`."""
         from qrefit._formats import get_format  # The table of formats imports this module.
 
+        self._check_memory()
         return get_format(self.format).dequantize(self).to(dtype)
+
+    def _check_memory(self) -> None:
+        for name in ("data", "scale", "global_scale"):
+            if (part := getattr(self, name)) is not None and not part.is_meta:
+                check_memory(part, f"The quantized tensor's `{name}`")
 
 
 @dataclass(frozen=True)

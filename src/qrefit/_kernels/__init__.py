@@ -6,7 +6,6 @@ waits for the device.
 
 from qrefit._kernels.buckets import copy_into, measure, quantize_into
 from qrefit._kernels.jobs import NO_FAULT, Job, new_fault_flag
-from qrefit._kernels.storage import values_of
 from qrefit._kernels.tensors import (
     check_weight,
     dequantize,
@@ -31,5 +30,4 @@ __all__ = [
     "not_finite",
     "quantize",
     "quantize_into",
-    "values_of",
 ]

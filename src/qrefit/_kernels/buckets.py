@@ -9,7 +9,7 @@ from qrefit._kernels import backends, plain
 from qrefit._kernels.jobs import Job
 from qrefit._kernels.runs import job_runs
 from qrefit._kernels.steps import Step, weight_step
-from qrefit._kernels.storage import values_of
+from qrefit._storage import values_of
 
 
 def _readable(jobs: Sequence[Job]) -> list[Job]:

@@ -9,7 +9,7 @@ from qrefit._kernels import backends, plain
 from qrefit._kernels.jobs import NO_FAULT, Job, new_fault_flag
 from qrefit._kernels.runs import NATIVE_DTYPES, stack_run
 from qrefit._kernels.steps import Step, input_step, weight_step
-from qrefit._kernels.storage import PLAIN, values_of
+from qrefit._storage import PLAIN, values_of
 
 
 def matrix_amax(
@@ -62,6 +62,7 @@ def dequantize(quantized: QuantizedTensor, dtype: torch.dtype = torch.float32) -
     format, data = get_format(quantized.format), quantized.data
     out = torch.empty((*data.shape[:-1], data.shape[-1] * format.element.per_byte), dtype=dtype, device=data.device)
     _check_parts(quantized, format, out.shape)
+    quantized._check_memory()
     if out.numel() == 0:
         return out
     parts, target = _stacked(quantized), _stack(out)

@@ -67,6 +67,12 @@ class Agreement:
                 "These weights came without NVFP4 activation scales, unlike those of the last sync. "
                 "Send the model or its state_dict(): named_parameters() has no scales."
             )
+        calibrated = any(replica.hello["ranks"][0].get("calibrated") for replica in self._replicas)
+        if calibrated and handover.unmeasured == KEEP and None in handover.exponents.values():
+            self._warn(
+                "QAT has not measured its NVFP4 activation scales yet and rounds with 1.0, while the engine keeps its "
+                "own. They agree from the first sync after a forward pass. To agree now, calibrate and then sync."
+            )
         if handover.owner is not None and not handover.groups and dist.is_initialized() and dist.get_world_size() > 1:
             self._warn(
                 "Only this rank's NVFP4 activation scales were sent, and the other ranks keep their old ones. "
@@ -101,8 +107,9 @@ class Agreement:
         }
         if names := [e.name for i, e in enumerate(manifest.entries) if not e.frozen and formats.get(i) != e.format]:
             raise SyncError(
-                f"QAT and the engine differ in {summary(names, 3)}, though their recipes agree: the trainer's model "
-                "has other names than the checkpoint. Nothing changed. Use patterns that match both, like `layers.0`."
+                f"QAT and the engine differ in {summary(names, 3)}, though their recipes agree. Nothing changed. If "
+                "the trainer's model has other names than the checkpoint, use patterns that match both, like "
+                "`layers.0`. If the engine's checkpoint holds these layers quantized, give enable_qat link.recipe."
             )
         kinds = sorted({(entry.role, entry.format) for entry in manifest.entries if entry.format})
         for replica in self._replicas:

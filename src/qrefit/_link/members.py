@@ -38,6 +38,12 @@ def join(engine: Any, options: Options, others: Sequence[Replica]) -> Replica:
             "for a rank that has stopped. Install this qrefit in its environment.",
             stacklevel=4,
         )
+    if unwatched := replica.hello.get("unwatched"):
+        warnings.warn(
+            f"{replica.endpoint.name} cannot watch its ranks {unwatched}, since it does not reach the store of "
+            "their process group. If one of them stops, a sync waits an hour for it.",
+            stacklevel=4,
+        )
     return replica
 
 

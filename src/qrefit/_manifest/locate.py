@@ -103,11 +103,18 @@ def checkpoint_shapes(model: str | os.PathLike[str], revision: str | None = None
     return _file_shapes(files)
 
 
+def quantization_of(config: Mapping[str, Any]) -> Any:
+    """A configuration's `quantization_config`, in any of the places where checkpoints keep it."""
+    text = config.get("text_config")
+    nested = text.get("quantization_config") if isinstance(text, Mapping) else None
+    return config.get("quantization_config") or nested or config.get("compression_config")
+
+
 def stored_quantized(model: Any, config: Mapping[str, Any]) -> frozenset[str]:
     """The dense weights that a folder holds quantized, which its `quantization_config` does not always tell."""
     if not isinstance(model, str | os.PathLike) or not os.path.isdir(os.path.expanduser(model)):
         return frozenset()
-    if not config.get("quantization_config"):
+    if not quantization_of(config):
         return frozenset()
     files = weight_files(Path(model).expanduser(), RecipeError)
     shapes = _file_shapes([file for file in files if file.is_file()], skipped=".experts.")

@@ -54,7 +54,7 @@ class Manifest:
         `revision` is a hub model's. `config` takes the place of the model's own `config.json`.
         """
         config = model_config(model if config is None else config, revision)
-        stored = stored_quantized(model, config)
+        stored = stored_quantized(model, config) | getattr(recipe, "_stored", frozenset())
         try:
             found = from_model(meta_model(config, model_class(model) if isinstance(model, nn.Module) else None), stored)
         except UnknownArchitecture as error:
@@ -78,7 +78,8 @@ class Manifest:
     @cached_property
     def served_recipe(self) -> Recipe:
         """The recipe under which QAT computes as the engine's kernels do."""
-        return self.recipe if self.kernels is None else self.recipe._with_activations(self.kernels)
+        recipe = self.recipe if self.kernels is None else self.recipe._with_activations(self.kernels)
+        return recipe._with_stored(self.stored)
 
     @cached_property
     def digest(self) -> str:

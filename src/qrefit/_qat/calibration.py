@@ -13,6 +13,7 @@ from qrefit._qat.scales import InputScales
 from qrefit._qat.switch import enable_qat, transformers_model
 from qrefit._recipe import Recipe
 from qrefit._weights.handover import largest_over_ranks, sharding_groups
+from qrefit._weights.modules import require_runnable
 from qrefit._weights.scales import OWNER, QAT, Exponents, ScaleState
 
 _EXPECTED = "token ids of shape [batch, length], or a mapping of the model's arguments"
@@ -36,12 +37,13 @@ def calibrate(model: nn.Module, recipe: Recipe, batches: Iterable[Any], *, group
     """
     inner = transformers_model(model, recipe)
     qat, before = vars(inner).get(QAT), vars(inner).get(OWNER)
-    if qat is not None and qat.recipe != recipe:
+    if qat is not None and qat.recipe != recipe._with_activations(qat.recipe.activations):
         raise RecipeError(f"The model has QAT under {qat.recipe}. Calibrate with that recipe, or call disable_qat.")
     if not recipe.activations or not any(name and FORMATS[name].has_global for name in (recipe.linear, recipe.moe)):
         return
     if isinstance(batches, torch.Tensor | Mapping | str) or not isinstance(batches, Iterable):
         raise QrefitError(f"batches is a {type(batches).__name__}. Pass a list of batches, each {_EXPECTED}.")
+    require_runnable(model)
     # Before the forward pass, after which FSDP leaves some parameters whole.
     groups = [group] if group is not None else _groups(model)
     if qat is None:

@@ -17,7 +17,7 @@ from qrefit._kernels.gpu.elements import bits, from_bits, largest, nan_unless_fi
 from qrefit._kernels.gpu.kernels import nvfp4_input, nvfp4_scaled
 from qrefit._kernels.gpu.launch import TYPES, has_native_instructions
 from qrefit._kernels.gpu.tiles import load_rounded, pointer, row_tile
-from qrefit._kernels.storage import all_ordinary
+from qrefit._storage import all_ordinary
 
 TILE = 4096
 # Programs that share the second rounding of a matrix. Most return at once, so there are few.

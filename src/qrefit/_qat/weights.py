@@ -11,11 +11,11 @@ from torch import nn
 
 from qrefit._errors import QrefitError
 from qrefit._formats import FORMATS
-from qrefit._kernels import values_of
 from qrefit._qat import adapters
 from qrefit._qat.recompute import Recomputed
 from qrefit._qat.rounding import Guess, round_input, round_lone_weight, round_weight, shared_amax
 from qrefit._qat.scales import Site
+from qrefit._storage import values_of
 
 
 @dataclass(eq=False, repr=False)

@@ -23,7 +23,12 @@ class KeptScales:
         self._in_use: dict[str, torch.Tensor] = {}
         self._before: dict[str, torch.Tensor] = {}
 
-    def begin(self) -> None:
+    def are_measured(self) -> bool:
+        """Whether any differs from the default."""
+        return any(bool((each != DEFAULT_INPUT_SCALE).any()) for each in (self._in_use or self._stored).values())
+
+    def settle(self) -> None:
+        """Makes the scales in use those that `roll_back` returns to."""
         self._before = dict(self._in_use)
 
     def roll_back(self) -> None:

@@ -78,6 +78,10 @@ class Receiver:
         self._differing: list[str] = []
         self._asleep: list[tuple[torch.Tensor, torch.Tensor]] = []
 
+    def is_calibrated(self) -> bool:
+        """Whether it has NVFP4 activation scales of a checkpoint or a trainer."""
+        return self._scales.are_measured()
+
     def live_tensors(self) -> dict[str, torch.Tensor]:
         """Every tensor that the model's modules can reach."""
         return {dotted(path): tensor for path, tensor in take_census(self._blank.modules).tensors.items()}
@@ -116,7 +120,7 @@ class Receiver:
 
     def begin(self, *, rollback: str | None = None, verify: bool = False) -> str | None:
         """Opens an attempt, and says where its rollback copy is. Live storage is not written yet."""
-        self._scales.begin()
+        self._scales.settle()
         self.learn()
         self._assembly, self._verifying, self._written, self._differing = Assembly(self.manifest), verify, [], []
         if rollback is not None:
@@ -199,6 +203,7 @@ class Receiver:
     def end(self) -> None:
         """Frees the attempt's staging and its rollback copy."""
         self._assembly, self._verifying, self._written = None, False, []
+        self._scales.settle()
         self._rollback.close()
         self._return_memory()
 

@@ -1,5 +1,6 @@
 """Which layers get which format."""
 
+import copy
 import os
 import warnings
 from collections.abc import Mapping, Sequence
@@ -38,6 +39,8 @@ class Recipe:
     frozen: Sequence[str] = ()
     # What a verl file's `qat` block covers. Only a model can tell whether that is what the rollout covers.
     _qat: "Recipe | None" = field(default=None, init=False, repr=False, compare=False)
+    # In an engine's recipe, the layers that it holds quantized. Its checkpoint may have some that would stay wide.
+    _stored: frozenset[str] = field(default=frozenset(), init=False, repr=False, compare=False)
 
     def __post_init__(self) -> None:
         for setting in ("linear", "moe"):
@@ -92,6 +95,11 @@ class Recipe:
     def _with_activations(self, activations: Activations) -> "Recipe":
         """Unlike `dataclasses.replace`, this keeps the check of a `qat` block."""
         return self._from_dict(self._to_dict() | {"activations": activations})
+
+    def _with_stored(self, names: frozenset[str]) -> "Recipe":
+        recipe = copy.copy(self)
+        object.__setattr__(recipe, "_stored", names)
+        return recipe
 
     def _to_dict(self) -> dict[str, Any]:
         settings = {

@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 import torch
 
 from qrefit._errors import QrefitError
-from qrefit._kernels.storage import PLAIN, all_ordinary, values_of
 from qrefit._manifest import Manifest
 from qrefit._manifest.entry import Entry
+from qrefit._storage import PLAIN, all_ordinary, values_of
 from qrefit._weights import NamedTensors, unwrap_name
 from qrefit._weights.ties import still_tied
 

@@ -11,9 +11,9 @@ from qrefit import _kernels
 from qrefit._errors import QrefitError
 from qrefit._formats import FORMATS
 from qrefit._kernels.jobs import NO_FAULT, Job, new_fault_flag
-from qrefit._kernels.storage import all_ordinary, check_memory
 from qrefit._manifest.entry import ALIGNMENT, Entry
 from qrefit._sender.collector import Index, Run
+from qrefit._storage import all_ordinary, check_memory
 from qrefit._weights.scales import scale_for
 
 

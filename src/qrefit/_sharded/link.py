@@ -254,8 +254,8 @@ class ShardedLink(Link):
                         own = [replace(each, engine=f"{each.engine} of {ranks.name([ranks.rank])}") for each in named]
                 ranks.meet()
                 rollouts = [rollout for each in ranks.agree(own) for rollout in each]
-                verdict: CheckReport | CheckFailed | None = None
-                with ranks.guard():
+                verdict: CheckReport | CheckFailed
+                with ranks.in_step() as subject.before_pass:
                     try:
                         verdict = judge(subject, self._manifest, rollouts)
                     except CheckFailed as failure:

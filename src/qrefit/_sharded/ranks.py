@@ -6,11 +6,13 @@ others, up to the next `vote` or `agree`, where all of them stop.
 A rank that waits for its engines is `away`, maybe beyond the group's timeout. The others wait for it in `meet`.
 """
 
+import itertools
 import pickle
 import signal
 import threading
 import time
-from collections.abc import Iterator, Mapping, Sequence
+import uuid
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, wait
 from contextlib import contextmanager, nullcontext, suppress
 from typing import Any, NamedTuple
@@ -184,6 +186,39 @@ class Ranks:
         """A collective call that waits for the ranks that are away, for as long as they live."""
         with self.together():
             pass
+
+    @contextmanager
+    def in_step(self) -> Iterator[Callable[[], None]]:
+        """For a block with collectives of the model's own, in which a rank that fails cannot go on to a vote.
+
+        That rank tells the others through the group's store, and raises its own error. The function that this yields
+        waits for all ranks to call it, and raises `Halted` if one has failed instead.
+        """
+        store: Any = self.group.get_group_store()
+        topic = f"qrefit/{self.broadcast(uuid.uuid4().hex, 0)}"
+        turns = itertools.count(self.size, self.size)
+
+        def wait_for_all() -> None:
+            due, deadline = next(turns), time.monotonic() + store.timeout.total_seconds()
+            with self._collective():
+                arrived = store.add(topic, 1)
+                while arrived < due:
+                    if store.check([f"{topic}/failure"]):
+                        raise Halted(store.get(f"{topic}/failure").decode(), QrefitError)
+                    if time.monotonic() > deadline:
+                        raise RuntimeError("a rank has not come to the next forward pass")
+                    time.sleep(_POLL_SECONDS)
+                    arrived = store.add(topic, 0)
+
+        try:
+            yield wait_for_all
+        except Halted:
+            raise
+        except BaseException as error:
+            with suppress(RuntimeError):
+                store.set(f"{topic}/failure", self.summary({self.rank: _failure(error).text}))
+            raise
+        wait_for_all()
 
     def gather(self, value: Any) -> list[Any]:
         """Every rank's value."""

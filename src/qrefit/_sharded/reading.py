@@ -9,8 +9,8 @@ import torch
 from torch import nn
 
 from qrefit._errors import QrefitError
-from qrefit._kernels import values_of
 from qrefit._sharded.placement import Local, chunk, local_part
+from qrefit._storage import values_of
 from qrefit._weights.derived import is_sharded
 from qrefit._weights.handover import Handover
 from qrefit._weights.modules import model_of, walk

@@ -25,6 +25,8 @@ _log = logging.getLogger("qrefit")
 _REMEMBERED_ATTEMPTS = 64
 # For a rank that runs and yet hangs. Nothing tells it from one that compiles kernels, so the limit is far off.
 _STEP_SECONDS = 3600
+# For the first handshake with ranks on other hosts, which starts their pulses.
+_BLIND_LEASES = 10
 
 
 class Host(Protocol):
@@ -94,6 +96,8 @@ class Coordinator:
         attempt = self._attempts.get(message.get("attempt", ""))
         lease = message["lease"] or (attempt.begin["lease"] if attempt else LEASE_SECONDS)
         limit = _STEP_SECONDS + (attempt.drain_seconds if attempt and attempt.paused_at is None else 0)
+        if message["op"] == "hello" and self._supervisor.is_blind():
+            limit = min(limit, _BLIND_LEASES * lease)
         try:
             return self._supervisor.run(lambda: self._step(message, payload, refused), lease, limit)
         except Unanswered as error:
@@ -187,10 +191,9 @@ class Coordinator:
         if len({rank["digest"] for rank in ranks}) != 1:
             raise SyncError("The engine's ranks have different manifests. Install the same packages on every host.")
         self._members, self.max_payload = ranks, ranks[0]["max_payload"]
-        if self._supervisor is not None:
-            self._supervisor.meet(ranks, self._ranks)
+        unwatched = [] if self._supervisor is None else self._supervisor.meet(ranks, self._ranks)
         manifest = self._ranks({"op": "manifest"})[0]["manifest"]
-        return description | {"ranks": ranks, "manifest": manifest, "deadlines": True}
+        return description | {"ranks": ranks, "manifest": manifest, "deadlines": True, "unwatched": unwatched}
 
     def _start(self, begin: Message) -> None:
         if begin["verify"] and begin["image"]:

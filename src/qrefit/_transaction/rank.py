@@ -16,7 +16,7 @@ from qrefit._errors import QrefitError, SyncError
 from qrefit._receiver import Receiver
 from qrefit._receiver.storage import bits
 from qrefit._transaction.keeper import Keeper
-from qrefit._transaction.pulses import start_pulse
+from qrefit._transaction.pulses import Address, start_pulse
 from qrefit._transport.broadcast import Member
 from qrefit._transport.buffers import Opened, host_id
 from qrefit._transport.wire import Message, Payload
@@ -34,6 +34,7 @@ class Rank:
         self._flush = flush
         self._opened: dict[str, Opened | Member] = {}
         self._id = uuid.uuid4().hex
+        self._pulse: Address | None = None
         self._keeper = Keeper(receiver, self._id)
 
     def handle(self, message: Message, payload: Payload | torch.Tensor = b"") -> Message:
@@ -57,10 +58,12 @@ class Rank:
         # The most that one bucket can need: all of the model, with each member aligned as a run of its own.
         limit = sum(entry.nbytes(1) * entry.count for entry in manifest.entries)
         place = {"id": self._id, "device": self.receiver.device.type, "host": host_id(), "pid": os.getpid()}
-        return {"digest": manifest.digest, "max_payload": limit, "keeps_scales": True, **place}
+        scales = {"keeps_scales": True, "calibrated": self.receiver.is_calibrated()}
+        return {"digest": manifest.digest, "max_payload": limit, **scales, **place}
 
     def _on_pulse(self, message: Message) -> Message:
-        return {"address": start_pulse(self._id)}
+        self._pulse = self._pulse or start_pulse(self._id)
+        return {"address": self._pulse}
 
     def _on_manifest(self, message: Message) -> Message:
         return {"manifest": self.receiver.manifest.to_dict()}

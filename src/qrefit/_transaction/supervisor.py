@@ -5,7 +5,6 @@ tell the two apart. The operating system tells of this process's children, and o
 """
 
 import concurrent.futures
-import logging
 import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
@@ -20,10 +19,10 @@ from qrefit._transport.buffers import host_id
 from qrefit._transport.threads import in_background
 from qrefit._transport.wire import Message
 
-_log = logging.getLogger("qrefit")
 _LOOKS_PER_LEASE = 8
 _MAX_LOOK_SECONDS = 1.0
 _WAKING_SECONDS = 0.1
+_STOPPED = (psutil.STATUS_STOPPED, psutil.STATUS_TRACING_STOP)
 
 Wait = Callable[[Future[Any], float], object]
 
@@ -51,20 +50,29 @@ def _status(process: psutil.Process) -> str:
 
 
 class Supervisor:
-    """Runs a coordinator's steps, and watches its ranks. `wait` blocks until a future is done, or for some seconds."""
+    """Runs a coordinator's steps, and watches its ranks.
 
-    def __init__(self, wait: Wait = _idly) -> None:
-        self._wait = wait
+    Args:
+        wait: Blocks until a future is done, or for some seconds.
+        title: How the titles of the engine's processes start. This process may be a trainer, with other children.
+        spread: Whether some ranks are on other hosts.
+    """
+
+    def __init__(self, wait: Wait = _idly, *, title: str = "", spread: bool = False) -> None:
+        self._wait, self._title, self._spread = wait, title, spread
         self._children: dict[psutil.Process, int] = {}  # Those that are ranks, with their numbers.
         self._strangers: list[int] = []  # The other ranks.
         self._pulses: Pulses | None = None
         self._seen_since: dict[_Sign, float] = {}
         self._overdue: Future[Message] | None = None
 
-    def meet(self, ranks: Sequence[Message], ask: Callable[[Message], list[Message]]) -> None:
-        """Learns from their handshakes which processes are ranks. `ask` sends all of them a message."""
-        if self._children or self._strangers:
-            return
+    def meet(self, ranks: Sequence[Message], ask: Callable[[Message], list[Message]]) -> list[int]:
+        """Learns from their handshakes which processes are ranks, and returns those that it cannot watch.
+
+        `ask` sends all of them a message.
+        """
+        if self._pulses is not None or len(self._children) == len(ranks):
+            return []
         numbers = {rank["pid"]: number for number, rank in enumerate(ranks) if rank["host"] == host_id()}
         self._children = {process: numbers[process.pid] for process in _children() if process.pid in numbers}
         self._strangers = sorted(set(range(len(ranks))) - set(self._children.values()))
@@ -72,12 +80,20 @@ class Supervisor:
             with suppress(RuntimeError):
                 if address := ask({"op": "pulse"})[0]["address"]:
                     self._pulses = Pulses(address, [ranks[number]["id"] for number in self._strangers])
-            if self._pulses is None:
-                _log.warning("Ranks %s cannot be watched. If one stops, a sync waits an hour for it.", self._strangers)
+        return self._strangers if self._pulses is None else []
+
+    def is_blind(self) -> bool:
+        """Whether there are ranks on other hosts that it has not met yet."""
+        return self._spread and not self._strangers and not self._children
+
+    def _is_the_engines(self, process: psutil.Process) -> bool:
+        with suppress(psutil.Error):
+            return process in self._children or " ".join(process.cmdline()).startswith(self._title)
+        return False
 
     def _signs(self) -> Iterator[_Sign]:
         for process in _children():
-            if _status(process) in (psutil.STATUS_STOPPED, psutil.STATUS_TRACING_STOP):
+            if _status(process) in _STOPPED and self._is_the_engines(process):
                 who = f"rank {self._children[process]}" if process in self._children else "child"
                 yield _Sign(f"{who} (process {process.pid})")
         if self._pulses is None:

@@ -13,7 +13,7 @@ from torch.nn.utils.spectral_norm import SpectralNorm
 from torch.nn.utils.weight_norm import WeightNorm
 
 from qrefit._errors import QrefitError
-from qrefit._kernels import values_of
+from qrefit._storage import values_of
 
 WEIGHT_HOOKS = (WeightNorm, SpectralNorm, prune.BasePruningMethod)
 

@@ -9,7 +9,8 @@ import torch
 from torch import nn
 
 from qrefit._errors import QrefitError
-from qrefit._weights.derived import WEIGHT_HOOKS, merged, stand_in
+from qrefit._storage import values_of
+from qrefit._weights.derived import WEIGHT_HOOKS, is_sharded, merged, stand_in
 from qrefit._weights.names import WRAPPED
 
 # A tensor under its name, or, under a prefix, how to make the plain module that stands there.
@@ -22,6 +23,14 @@ def model_of(weights: object) -> Any:
     if base is None or not isinstance(weights, nn.Module):
         return None
     return next((module for module in weights.modules() if isinstance(module, base)), None)
+
+
+def require_runnable(model: nn.Module) -> None:
+    """Raises if a tensor's storage was freed. A forward pass through it would crash the process."""
+    tensor: Any
+    for name, tensor in (*model.named_parameters(), *model.named_buffers()):
+        if not tensor.is_meta:  # Accelerate's offloading loads such a tensor for each pass.
+            values_of(tensor.to_local() if is_sharded(tensor) else tensor, name)
 
 
 def walk(module: Any, prefix: str, found: list[Found]) -> list[Found]:

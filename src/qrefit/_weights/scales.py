@@ -20,8 +20,8 @@ from typing import Any, Protocol, TypeVar
 import torch
 
 from qrefit._errors import QrefitError
-from qrefit._kernels import values_of
 from qrefit._manifest.entry import DEFAULT_INPUT_SCALE
+from qrefit._storage import values_of
 
 # With the underscore it sorts before the weights, and a stream needs it first.
 STATE_KEY = "_qrefit_input_scales"

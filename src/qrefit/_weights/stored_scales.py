@@ -1,5 +1,6 @@
 """The NVFP4 activation scales that a checkpoint holds, in any dialect."""
 
+import logging
 import os
 from collections.abc import Iterable, Iterator
 
@@ -7,9 +8,11 @@ import torch
 
 from qrefit._manifest import Entry, Manifest, naming
 from qrefit._manifest.entry import DEFAULT_INPUT_SCALE
+from qrefit._manifest.locate import quantization_of
 from qrefit._weights.checkpoint import Checkpoint
 from qrefit._weights.scales import ScaleState, is_state, scale_for, scale_of
 
+_log = logging.getLogger("qrefit")
 _MULTIPLIER, _DIVISOR = "input_scale", "input_global_scale"
 
 
@@ -22,6 +25,7 @@ class StoredScales:
             for entry in manifest.entries
             if entry.activations and any(part.name == "input_scale" for part in entry.parts)
         }
+        self._is_quantized = bool(quantization_of(manifest.config or {}))
         self.values: dict[str, torch.Tensor] = {}
 
     def watch(self, pairs: Iterable[tuple[str, torch.Tensor]]) -> Iterator[tuple[str, torch.Tensor]]:
@@ -46,6 +50,8 @@ class StoredScales:
         """As `read`, if there is such a folder and it has weights. Nothing is downloaded."""
         if self._entries and (checkpoint := Checkpoint.on_disk(model)) is not None:
             self.read(checkpoint)
+        elif self._entries and self._is_quantized:
+            _log.warning("%s is not on disk, so NVFP4 activation scales are 1.0 until a trainer sends its own.", model)
 
     def _note(self, name: str, tensor: torch.Tensor) -> None:
         template, member = naming.split_member(name)

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Mapping
 import torch
 
 from qrefit._errors import QrefitError
-from qrefit._kernels import values_of
+from qrefit._storage import values_of
 from qrefit._weights.names import unwrap_name
 
 _SAMPLED_ROWS = 1024

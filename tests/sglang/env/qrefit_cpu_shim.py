@@ -79,11 +79,21 @@ def skip_other_models(module):
     os.environ["SGLANG_DISABLED_MODEL_ARCHS"] = ",".join(sorted(name for name in files if not kept.fullmatch(name)))
 
 
+def fork_engines(module=None):
+    """With QREFIT_TEST_FORK set, an engine's processes are forked. Each that is spawned imports SGLang anew."""
+    if os.environ.get("QREFIT_TEST_FORK"):
+        import multiprocessing
+
+        multiprocessing.set_start_method("fork", force=True)
+        multiprocessing.set_start_method = lambda *_, **__: None
+
+
 BEFORE_IMPORT = {
     "sglang": skip_other_models,
     "sglang.srt.models.qwen3_5": name_missing_operators,  # 1.0.1 binds compiled operators as it is imported.
 }
 AFTER_IMPORT = {
+    "sglang": fork_engines,
     "sglang.srt.configs.utils": skip_image_processors,  # 0.5.12 registers some that need torchvision.
     "sglang.srt.layers.logits_processor": never_pin,  # 0.5.12 pins memory whatever the device.
 }

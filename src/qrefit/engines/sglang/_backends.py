@@ -207,7 +207,7 @@ def choose_backends(manifest: Manifest, target: Target, server_args: Mapping[str
         suits = _suit_deep_gemm(members, target, server_args)
         offer = OFFERS[role, format](Case(target, dispatcher, not native, bool(manifest.recipe.activations), suits))
         if role == "expert":
-            offer = _routed_rightly(offer, Routing.of(manifest).faults(target), server_args, target)
+            offer = _routed_rightly(offer, Routing.of(manifest), server_args, target)
         what = f"{format} {NOUNS[role]} with {target}" if format else "unquantized experts"
         backend = _select(offer, server_args, what, target)
         if backend is not None:
@@ -238,14 +238,11 @@ def _is_blackwells_deep_gemm(backend: str | None, role: str, target: Target, dis
     return backend == "deep_gemm" or (backend is None and implied)
 
 
-def _routed_rightly(offer: Offer, faults: Mapping[str, str], server_args: Mapping[str, Any], target: Target) -> Offer:
+def _routed_rightly(offer: Offer, routing: Routing, server_args: Mapping[str, Any], target: Target) -> Offer:
     """The offer without the back ends that would compute another model. It is an error to have chosen one."""
+    faults = routing.faults(target)
     names = tuple(name for name in offer.refittable if name not in faults)
-    if (chosen := server_args.get(MOE)) in faults:
-        raise RecipeError(
-            f"With {MOE}={chosen!r}, {target} would serve another model than this one: {faults[str(chosen)]}. "
-            f"Leave it out, or use {' or '.join(map(repr, names))}."
-        )
+    routing.require_right(server_args.get(MOE), target, f"Leave it out, or use {' or '.join(map(repr, names))}.")
     default = names[0] if offer.default in faults else offer.default
     picks_trtllm = target.family == 10 and server_args.get("moe_a2a_backend") in (None, "none")
     if default is None and picks_trtllm and "flashinfer_trtllm" in faults:

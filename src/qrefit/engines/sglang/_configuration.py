@@ -42,12 +42,6 @@ def read_overrides(given: Any) -> dict[str, Any]:
     return overrides
 
 
-def quantization_of(config: Mapping[str, Any]) -> Any:
-    text = config.get("text_config")
-    nested = text.get(QUANTIZATION) if isinstance(text, Mapping) else None
-    return config.get(QUANTIZATION) or nested or config.get("compression_config")
-
-
 def served_manifest(
     model: str | os.PathLike[str], overrides: Mapping[str, Any], recipe: Recipe, revision: str | None = None
 ) -> Manifest:

@@ -11,7 +11,7 @@ from qrefit._dialects import SGLangDialect
 from qrefit._errors import RecipeError
 from qrefit._folders import pinned
 from qrefit._manifest import Manifest
-from qrefit._manifest.locate import model_config
+from qrefit._manifest.locate import model_config, quantization_of
 from qrefit._recipe import Recipe
 from qrefit._recipe.activations import FLOAT_SCALES, Activations
 from qrefit.engines.sglang._backends import FP4_GEMM, FP8_GEMM, MOE, choose_backends
@@ -19,7 +19,6 @@ from qrefit.engines.sglang._configuration import (
     METHODS,
     QUANTIZATION,
     apply_stated,
-    quantization_of,
     read_overrides,
     require_same_formats,
     served_manifest,

@@ -8,9 +8,10 @@ from collections.abc import Iterable, Iterator
 
 import torch
 
-from qrefit._dialects import SGLangDialect
+from qrefit._dialects import SGLangDialect, members
 from qrefit._errors import RecipeError
-from qrefit._manifest import Manifest, naming
+from qrefit._manifest import Entry, Manifest, naming
+from qrefit._manifest.entry import DEFAULT_INPUT_SCALE
 
 # For each name within a module: the part that it holds, and whether it holds its reciprocal.
 _PARTS = {
@@ -28,11 +29,21 @@ _PARTS = {
 def respelled(
     weights: Iterable[tuple[str, torch.Tensor]], manifest: Manifest, dialect: SGLangDialect
 ) -> Iterator[tuple[str, torch.Tensor]]:
-    """Tensors of quantized layers are renamed and converted. All others pass through."""
+    """Tensors of quantized layers are renamed and converted. All others pass through.
+
+    SGLang would cast codes into a wide layer, and leave a scale that never comes uninitialized. Both are refused.
+    """
     entries = {naming.module_of(entry.name): entry for entry in manifest.entries if entry.format}
+    wide = {entry.name for entry in manifest.entries if not entry.format and entry.dtype.is_floating_point}
+    arrived: dict[tuple[str, int], set[str]] = {}
     for name, tensor in weights:
-        template, _ = naming.split_member(name)
+        template, member = naming.split_member(name)
         module, _, leaf = template.rpartition(".")
+        if tensor.element_size() == 1 and template.removesuffix("_packed") in wide:
+            raise RecipeError(
+                f"{name} is {tensor.dtype} in the checkpoint, and this engine keeps that layer in full precision: "
+                "`qrefit plan` says why. Start from the BF16 checkpoint, or export it again."
+            )
         if module not in entries or leaf not in _PARTS:
             yield name, tensor
             continue
@@ -40,6 +51,7 @@ def respelled(
         expected = {each.name: each for each in entry.parts}
         if part not in expected:
             continue
+        arrived.setdefault((module, member), set()).add(part)
         if reciprocal:
             tensor = tensor.reciprocal()
         elif part == "scale" and expected[part].dtype == torch.uint8:
@@ -52,6 +64,24 @@ def respelled(
         stack = tensor.reshape(1, *(tensor.shape if expected[part].shape else ()))
         for spelled, (converted,) in dialect.spell_part(entry, part, stack).items():
             yield name.removesuffix(leaf) + spelled.rpartition(".")[2], converted
+    for (module, member), parts in arrived.items():
+        yield from _completed(entries[module], member, parts, dialect)
+
+
+def _completed(
+    entry: Entry, member: int, arrived: set[str], dialect: SGLangDialect
+) -> Iterator[tuple[str, torch.Tensor]]:
+    """The activation scale that a weight-only checkpoint lacks. Raises if any other part of the matrix is missing."""
+    for part in entry.parts:
+        if part.name in arrived:
+            continue
+        if part.name != "input_scale":
+            raise RecipeError(
+                f"The checkpoint holds {entry.member_name(member)} in {entry.format}, but without its `{part.name}`. "
+                "Download or export it again."
+            )
+        default = torch.full((1,), DEFAULT_INPUT_SCALE, dtype=part.dtype, device="cpu")
+        yield from members(dialect.spell_part(entry, part.name, default), member)
 
 
 def _as_e8m0(name: str, scale: torch.Tensor) -> torch.Tensor:

@@ -6,20 +6,22 @@ always check.
 
 from dataclasses import dataclass
 
+from qrefit._errors import RecipeError
 from qrefit._manifest import Manifest
 from qrefit._manifest.architecture import text_setting
 from qrefit.engines.sglang._target import Target
 
 # The families whose files in 0.5.12 tell TRT-LLM a routing method that is theirs, if they renormalize.
-_SOFTMAX_FAMILIES = ("qwen2_moe", "qwen3_moe", "qwen3_next", "qwen3_5_moe", "qwen3_vl_moe", "sdar_moe")
-_SIGMOID_FAMILIES = ("deepseek_v3", "glm4_moe", "glm4v_moe", "glm_moe_dsa", "kimi_k2", "nemotron_h")
+_SOFTMAX_FAMILIES = {"qwen2_moe", "qwen3_moe", "qwen3_next", "qwen3_5_moe", "qwen3_vl_moe", "sdar_moe"}
+_SIGMOID_FAMILIES = {"deepseek_v3", "deepseek_v32", "glm4_moe", "glm4v_moe", "glm_moe_dsa", "nemotron_h"}
+_SIGMOID_FAMILIES |= {"kimi_k2", "kimi_k25"}
 
 
 @dataclass(frozen=True)
 class Routing:
     """What a model does with its router's scores."""
 
-    model_type: str
+    model_type: str  # Empty if it has no experts.
     renormalizes: bool  # The chosen experts' weights are made to add up to one.
     biased: bool  # A learned bias shifts the choice, as in DeepSeek-V3.
     scaled: bool  # The routed experts' sum is multiplied by a constant.
@@ -38,7 +40,9 @@ class Routing:
 
     def faults(self, target: Target) -> dict[str, str]:
         """The back ends that would compute another model, each with the reason."""
-        faults = {}
+        faults: dict[str, str] = {}
+        if not self.model_type:
+            return faults
         if target.old and not (self.renormalizes and self._is_known_to_trtllm):
             faults["flashinfer_trtllm"] = "it routes tokens by a fixed rule that is not this model's"
         if not self.renormalizes and not self.biased:
@@ -49,6 +53,14 @@ class Routing:
             faults["flashinfer_mxfp4"] = "it leaves out the model's routed_scaling_factor"
         return faults
 
+    def require_right(self, backend: object, target: Target, remedy: str) -> None:
+        """Raises if this value of `moe_runner_backend` is among the faults."""
+        if fault := self.faults(target).get(str(backend)):
+            raise RecipeError(
+                f"With moe_runner_backend={backend!r}, {target} would serve another model than this one: {fault}. "
+                + remedy
+            )
+
     @property
     def _is_known_to_trtllm(self) -> bool:
-        return self.model_type.startswith(_SIGMOID_FAMILIES if self.biased else _SOFTMAX_FAMILIES)
+        return self.model_type.removesuffix("_text") in (_SIGMOID_FAMILIES if self.biased else _SOFTMAX_FAMILIES)

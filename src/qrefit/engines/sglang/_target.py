@@ -46,9 +46,13 @@ def installed_version() -> str | None:
         return None
 
 
+def _release(version: str | None) -> str:
+    return str(version or installed_version() or VERSIONS[0]).partition("+")[0].partition(".post")[0]
+
+
 def find_target(version: str | None, capability: Any, device: str | None, *, quantized: bool) -> Target:
     """What the caller named, completed from this host. Only a `quantized` engine depends on the GPU."""
-    release = str(version or installed_version() or VERSIONS[0]).partition("+")[0].partition(".post")[0]
+    release = _release(version)
     if release not in VERSIONS:
         raise RecipeError(
             f"qrefit cannot refit SGLang {release}: its plugin depends on each release's internals. "
@@ -78,6 +82,12 @@ def find_target(version: str | None, capability: Any, device: str | None, *, qua
             )
             capability = BLACKWELL
     return Target(release, capability, deep_gemm and capability >= (9, 0))
+
+
+def running_target(device: str) -> Target:
+    """Inside an engine's rank. It says nothing of DeepGEMM."""
+    capability = torch.cuda.get_device_capability() if device == "cuda" else None
+    return Target(_release(None), capability, deep_gemm=False)
 
 
 def _local_capability() -> tuple[int, int]:

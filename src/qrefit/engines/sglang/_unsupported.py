@@ -18,6 +18,7 @@ class Feature(NamedTuple):
 
 OFF = (False,)
 ONE = (1,)
+_MISROUTED = "tokens go to other experts than the router chose"
 FEATURES = (
     Feature("pipeline parallelism", "its stages do not commit together", {"pp_size": ONE}),
     Feature(
@@ -85,6 +86,7 @@ FEATURES = (
         "a commit cannot flush it, so it would serve what the old weights computed",
         {"enable_mm_global_cache": OFF},
     ),
+    Feature("simulated routing", _MISROUTED, {"ep_dispatch_algorithm": ("static", "dynamic", "lp")}),
     Feature("a gRPC server", "its requests go around the gate that holds them back during a sync", {"grpc_mode": OFF}),
     Feature(
         "a megakernel",
@@ -108,6 +110,13 @@ FEATURES = (
         {"load_format": ("auto", "safetensors", "fastsafetensors", "pt", "dummy")},
     ),
 )
+# Environment variables, each with what it does when it is on.
+SWITCHES = {
+    "SGLANG_RUST_SERVER": "requests go around the gate that holds them back during a sync, and while the engine has "
+    "no whole version of the weights",
+    "SGLANG_SIMULATE_UNIFORM_EXPERTS": _MISROUTED,
+    "SGLANG_SIMULATE_ROUND_ROBIN_EXPERTS": _MISROUTED,
+}
 
 
 def refuse_unsupported(server_args: Mapping[str, Any]) -> None:
@@ -119,11 +128,9 @@ def refuse_unsupported(server_args: Mapping[str, Any]) -> None:
                     f"qrefit cannot refit an engine with {feature.name}: {feature.reason}. "
                     f"Leave out {argument}={value!r}."
                 )
-    if (rust := os.environ.get("SGLANG_RUST_SERVER", "")).lower() not in ("", "0", "false", "no", "n", "off"):
-        raise RecipeError(
-            f"With SGLANG_RUST_SERVER={rust}, requests go around the gate that holds them back during a sync, and "
-            "while the engine has no whole version of the weights. Unset it."
-        )
+    for variable, effect in SWITCHES.items():
+        if (setting := os.environ.get(variable, "")).lower() not in ("", "0", "false", "no", "n", "off"):
+            raise RecipeError(f"With {variable}={setting}, {effect}. Unset it.")
     plugins = os.environ.get("SGLANG_PLUGINS", "").strip()
     if plugins and "qrefit" not in (name.strip() for name in plugins.split(",")):
         raise RecipeError(f"SGLANG_PLUGINS={plugins} keeps qrefit's plugin out of the engine. Add qrefit to it.")

@@ -53,7 +53,8 @@ class Front:
         self._blocked: str | None = None
         self._version: int | None = None
         blocked = "It started on dummy weights." if server_args.load_format == "dummy" else None
-        self.coordinator = Coordinator(self, blocked=blocked, supervisor=Supervisor(self._wait))
+        supervisor = Supervisor(self._wait, title="sglang::", spread=server_args.nnodes > 1)
+        self.coordinator = Coordinator(self, blocked=blocked, supervisor=supervisor)
         tokenizer._qrefit_front = self
 
     def _wait(self, step: concurrent.futures.Future[Any], seconds: float) -> None:

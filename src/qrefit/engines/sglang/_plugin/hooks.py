@@ -6,12 +6,15 @@ from contextvars import ContextVar
 from typing import Any
 
 from qrefit._errors import QrefitError
+from qrefit.engines.sglang._backends import MOE
 from qrefit.engines.sglang._plugin import closed, internals, load_weights
 from qrefit.engines.sglang._plugin.cold_load import ColdLoad
 from qrefit.engines.sglang._plugin.front import Front, front_of
 from qrefit.engines.sglang._plugin.route import add_route
 from qrefit.engines.sglang._plugin.worker import Worker, explain_failure, gather, worker_of
+from qrefit.engines.sglang._routing import Routing
 from qrefit.engines.sglang._settings import LOADER, Settings
+from qrefit.engines.sglang._target import running_target
 from qrefit.engines.sglang._unsupported import refuse_unsupported
 
 Original = Callable[..., Any]
@@ -35,6 +38,9 @@ def load_model(original: Original, runner: Any) -> None:
     if settings is None:
         return original(runner)
     load = ColdLoad(settings, runner.model_config)
+    backend = internals.resolved_arguments(runner.server_args).get(MOE)
+    remedy = "Give launch_args another, such as 'triton' or, for FP4, 'marlin'."
+    Routing.of(load.manifest).require_right(backend, running_target(runner.device), remedy)
     token = _cold_load.set(load)
     try:
         original(runner)

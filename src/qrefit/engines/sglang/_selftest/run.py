@@ -22,6 +22,7 @@ import torch
 from qrefit._dialects import SGLangDialect
 from qrefit._errors import QrefitError, RecipeError
 from qrefit._export.checkpoint import write_checkpoint
+from qrefit._manifest import Manifest
 from qrefit._manifest.locate import model_config
 from qrefit._recipe import Recipe
 from qrefit.engines.sglang._backends import FP4_GEMM, FP8_GEMM, MOE
@@ -104,7 +105,8 @@ def run_selftest(
         _wait(workers, root, log_folder, timeout)
         live, cold_a, cold_b = (json.loads((root / f"{name}.json").read_text()) for name in workers)
 
-    checks = judge(live, cold_a["states"][0], cold_b["states"][0], syncs, routed=model is not None)
+    routed = model is not None and any(entry.role == "expert" for entry in Manifest.resolve(config, Recipe()).entries)
+    checks = judge(live, cold_a["states"][0], cold_b["states"][0], syncs, routed=routed)
     return Outcome(
         passed=all(check.passed for check in checks),
         sglang=version,
