@@ -14,6 +14,7 @@ import torch
 from qrefit import _kernels
 from qrefit._errors import QrefitError, RecipeError
 from qrefit._formats import FORMATS, Format, QuantizedTensor
+from qrefit._storage import values_of
 
 __all__ = ["quant_weights_by_name", "should_quantize_param"]
 
@@ -54,7 +55,7 @@ def quant_weights_by_name(
             yield name, weight
             continue
         try:
-            quantized = _quantize(_kernels.values_of(weight, name).detach().to(dtype), format, name)
+            quantized = _quantize(values_of(weight, name).detach().to(dtype), format, name)
         except Exception as error:
             _logger.error("Failed to quantize %s, which is passed on unquantized: %s", name, error)
             yield name, weight

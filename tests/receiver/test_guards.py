@@ -135,6 +135,15 @@ class IsBuiltNarrow(Right):
     entry = WIDE
 
 
+class KnowsAWideLayerByAnotherName(KnowsOtherNames):
+    entry = WIDE
+
+    def __init__(self):
+        nn.Module.__init__(self)
+        self.codes = parameter(FP8)  # Only a layer with codes is guarded.
+        self.matrix = nn.Parameter(torch.zeros(SIZE, SIZE, dtype=torch.bfloat16), requires_grad=False)
+
+
 class QuantizesByItself(IsBuiltWide):
     entry = WIDE
 
@@ -179,6 +188,7 @@ FAULTS = {
     WantsFloatScales: f"{SCALE} holds mxfp8 scales as uint8.* float32",
     WantsAnotherScale: r"scale layers\.1\.experts\.input_scale, which mxfp8 does not fill",
     KnowsOtherNames: r"layers\.1\.experts\.weight as float8_e4m3fn, and nothing",
+    KnowsAWideLayerByAnotherName: rf"drops {WEIGHT}, and nothing fills its layers\.1\.experts\.matrix",
     HasNoShare: f"drops {WEIGHT} and its scales",
     IsBuiltNarrow: f"{WEIGHT} is bfloat16 .* casts it into .* float8_e4m3fn",
     QuantizesByItself: f"{WEIGHT} is bfloat16 .* quantizes it itself",

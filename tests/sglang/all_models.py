@@ -2,6 +2,7 @@
 
 import importlib
 import importlib.metadata
+import os
 import re
 from pathlib import Path
 
@@ -24,9 +25,24 @@ EXTRA = {
     "hunyuan_v1_dense": {"use_qk_norm": True},
     "lfm2_moe": {"layer_types": ["conv", "full_attention"]},
     "qwen3_next": tiny_models.HYBRID,
-    "deepseek_v4": {"compress_ratios": [0, 4], "num_hash_layers": 0, "o_groups": 2, "o_lora_rank": 128}
-    | {"head_dim": 512, "num_key_value_heads": 1, "scoring_func": "sqrtsoftplus", "topk_method": "noaux_tc"},
+    "hunyuan_v1_moe": {
+        "use_qk_norm": True,
+        "moe_intermediate_size": 256,
+        "use_mixed_mlp_moe": 1,
+        "num_shared_expert": 1,
+    },
 }
+# SGLang does not read this family's configuration as transformers writes it.
+DEEPSEEK_V4 = tiny_models.DENSE | {"model_type": "deepseek_v4", "architectures": ["DeepseekV4ForCausalLM"]}
+DEEPSEEK_V4 |= {"num_attention_heads": 2, "num_key_value_heads": 1, "head_dim": 512, "qk_rope_head_dim": 64}
+DEEPSEEK_V4 |= {"q_lora_rank": 128, "o_lora_rank": 128, "o_groups": 2, "sliding_window": 128, "dtype": "bfloat16"}
+DEEPSEEK_V4 |= {"compress_ratios": [4, 128], "index_n_heads": 32, "index_head_dim": 128, "index_topk": 512}
+DEEPSEEK_V4 |= {"n_routed_experts": 4, "n_shared_experts": 1, "num_experts_per_tok": 2, "moe_intermediate_size": 128}
+DEEPSEEK_V4 |= {"num_hash_layers": 0, "scoring_func": "sqrtsoftplus", "topk_method": "noaux_tc", "swiglu_limit": 10.0}
+DEEPSEEK_V4 |= {"rope_scaling": {"type": "yarn", "factor": 2, "original_max_position_embeddings": 256}}
+DEEPSEEK_V4["rope_scaling"] |= {"beta_fast": 32, "beta_slow": 1}
+DEEPSEEK_V4 |= {"compress_rope_theta": 160000, "rope_theta": 10000, "hc_mult": 4, "hc_sinkhorn_iters": 20}
+DEEPSEEK_V4 |= {"hc_eps": 1e-6, "rms_norm_eps": 1e-6, "routed_scaling_factor": 1.5, "norm_topk_prob": True}
 
 
 def model_files():
@@ -58,6 +74,8 @@ def shrunken(kind):
 
 def published_config(kind):
     """With the fields that SGLang reads, and transformers does not write."""
+    if kind == "deepseek_v4":
+        return DEEPSEEK_V4
     model = shrunken(kind)
     return model.config.to_dict() | EXTRA.get(kind, {}) | {"architectures": [MODELS[kind]], "dtype": "bfloat16"}
 
@@ -66,5 +84,6 @@ def register(kind):
     """The test environment hides most of SGLang's models."""
     from sglang.srt.models.registry import ModelRegistry
 
+    os.environ["SGLANG_OPT_USE_TILELANG_MHC_PRE"] = "0"  # DeepSeek-V4's loader would compile kernels.
     name = MODELS[kind]
     ModelRegistry.models[name] = getattr(importlib.import_module(f"sglang.srt.models.{FILES[name]}"), name)

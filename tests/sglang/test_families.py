@@ -1,4 +1,4 @@
-"""Each family that SGLang's CPU engine can run computes what transformers does, before and after a sync.
+"""The main families compute what transformers does on SGLang's CPU engine, and the check sees faults planted in them.
 
 Its attention has no kernels for linear or latent attention. `python -m tests.sglang.families` runs those on a GPU.
 """

@@ -15,6 +15,7 @@ from qrefit._manifest import Entry, naming
 from qrefit._manifest.choice import Chooser
 from qrefit._manifest.entry import DEFAULT_INPUT_SCALE
 from qrefit._manifest.inventory import MASTER_DTYPES, expert_sizes, refuse_quantized, split_stack
+from qrefit._storage import values_of
 from qrefit._weights import unwrap_name
 
 Pair = tuple[str, torch.Tensor]
@@ -61,7 +62,7 @@ def _arrivals(pairs: Iterable[Pair], chooser: Chooser, masters: bool) -> Iterato
     seen: set[tuple[str, int]] = set()
     sizes: dict[str, tuple[int, int]] = {}
     for given_name, tensor in pairs:
-        name, tensor = unwrap_name(given_name), _kernels.values_of(tensor, given_name).detach()
+        name, tensor = unwrap_name(given_name), values_of(tensor, given_name).detach()
         refuse_quantized({name: (tensor.shape, tensor.dtype)})
         dtype = _compute_dtype(name, tensor)
         stacked = naming.stacked_members(name) if tensor.ndim == 3 and len(tensor) else ()

@@ -102,6 +102,8 @@ def _guard_layer(site: Site, entries: Sequence[Entry], dialect: Dialect, *, quic
             elsewhere.append(entry.name)
     # Any other layer shares its scope, so parameters there may be another's to fill.
     if site.name.rpartition(".")[2].isdigit() and site.scope and site.scope[0].rpartition(".")[2].isdigit():
+        dropped = [entry for entry, parts in reaches.items() if not entry.format and not parts["data"].targets]
+        _refuse_misnamed(dropped, survey.slots)
         _refuse_unfilled_codes(survey.slots)
     return elsewhere
 
@@ -210,6 +212,17 @@ def _refuse_unfilled_scales(entry: Entry, codes: Reach, slots: Mapping[Path, Slo
                 raise RecipeError(
                     f"The engine's layer has the scale {dotted((module, key))}, which {entry.format} does not fill: "
                     f"it is built in another format than the manifest's. {_ignore_it(entry.name)}"
+                )
+
+
+def _refuse_misnamed(dropped: Sequence[Entry], slots: Mapping[Path, Slot]) -> None:
+    """An engine may have no need of a tensor. If one of that shape then stays empty, it knows it by another name."""
+    for entry in dropped:
+        for path, slot in slots.items():
+            if entry.shape and slot.shape == entry.shape and not slot.filled:
+                raise RecipeError(
+                    f"The engine's loader drops {entry.member_name(0)}, and nothing fills its {dotted(path)}: it "
+                    "expects other names than transformers gives this model's tensors. Use another engine."
                 )
 
 

@@ -49,6 +49,7 @@ class Slot:
     """A parameter of the blank layer."""
 
     dtype: torch.dtype
+    shape: tuple[int, ...]
     filled: bool
     has_loader: bool
 
@@ -92,7 +93,10 @@ class Survey:
             index = self._indices[path]
             return index in written or not torch.equal(storages[index], site.seeds[index].fresh())
 
-        self.slots = {path: Slot(blank[path].dtype, is_filled(path), found) for path, found in loaders.items()}
+        self.slots = {
+            path: Slot(blank[path].dtype, tuple(blank[path].shape), is_filled(path), found)
+            for path, found in loaders.items()
+        }
 
     def _parameters(self) -> Iterator[tuple[Path, torch.Tensor]]:
         for name in self._site.scope:

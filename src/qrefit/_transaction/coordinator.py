@@ -244,7 +244,7 @@ class Coordinator:
         for name in sorted(set.intersection(*(set(rank["dropped"]) for rank in ranks))):
             raise SyncError(
                 f"The engine's loader drops {name} without using it. "
-                "If the engine has no need of it, add it to the recipe's `frozen`."
+                "If the engine has no need of it, add it to the recipe's `frozen`, and confirm that with link.check."
             )
         return {
             "attached": all(rank["attached"] for rank in ranks),

@@ -74,6 +74,12 @@ def check_model(manifest: Manifest, target: Target, *, mxfp8_as_fp8: bool) -> No
             "not repeat. Add 'kv_b_proj' to the recipe's ignore.",
             stacklevel=3,
         )
+    if any(entry.name.endswith("lm_head.bias") for entry in manifest.entries):
+        warnings.warn(
+            f"{target} loads lm_head.bias and, in GPT-J and Phi, never adds it to the logits. Run link.check before "
+            "you train on this engine's rollouts.",
+            stacklevel=3,
+        )
     for wide in _BUILT_WIDE:
         if re.fullmatch(wide.model_type, model_type) and (target.old or not wide.only_old):
             patterns = Patterns(wide.modules)
