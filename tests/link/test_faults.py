@@ -9,6 +9,7 @@ import torch
 import qrefit
 from qrefit._link import attempt
 from qrefit._receiver import layer, receiver, rollback
+from qrefit.engines._embedded.loader import Loader
 from qrefit.engines._embedded.packed import Packed
 from tests import refit
 from tests.live import addresses
@@ -124,7 +125,7 @@ def test_a_source_that_fails_after_any_tensor_is_rolled_back(engine, error):
 def test_a_loader_that_fails_is_reported_before_anything_is_written(engine, monkeypatch):
     with qrefit.connect(engine, on_failure="block") as link:
         with monkeypatch.context() as patch:
-            fail_at(patch, type(engine._receiver._adapter), "load", 3, OSError)
+            fail_at(patch, Loader, "load", 3, OSError)
             with pytest.raises(qrefit.SyncError, match=r"rebuild model\..*OSError: injected.*still serves version 0"):
                 link.sync(refit.weights(1))
         assert serves(engine, 0)

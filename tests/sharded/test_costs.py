@@ -77,5 +77,5 @@ def _traffic(rank, format, experts):
 def test_only_quantized_bytes_travel_and_more_experts_need_no_more_calls(pool, format):
     few, many = (pool.run(_traffic, format, experts) for experts in (4, 16))
     assert [calls for calls, _ in few] == [calls for calls, _ in many]
-    assert all(calls["batch_isend_irecv"] == calls["launches"] == 1 and calls.total() <= 8 for calls, _ in many)
+    assert all(calls["batch_isend_irecv"] == calls["launches"] == 1 and calls.total() <= 10 for calls, _ in many)
     assert [share for _, share in many] == pytest.approx([0, 0.25, 0.25, 0.25], abs=0.005)

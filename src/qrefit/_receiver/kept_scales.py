@@ -46,8 +46,8 @@ class KeptScales:
         scales = torch.where(sent == KEEP, kept, sent)
         if adopt:
             self._in_use[layer] = scales
-        # A loader may write to what it is given.
-        pieces = scales.clone().split([self._entries[index].count for index in indices])
+        # A loader may write to what it is given, and a copy plan reads it in words of up to 16 bytes.
+        pieces = [piece.clone() for piece in scales.split([self._entries[index].count for index in indices])]
         filled = {index: {**parts[index], "input_scale": piece} for index, piece in zip(indices, pieces, strict=True)}
         return {**parts, **filled}
 

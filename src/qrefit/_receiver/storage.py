@@ -20,6 +20,8 @@ def view(
 ) -> torch.Tensor:
     """A view that starts `offset` bytes into `base`."""
     start = base.storage_offset() * base.element_size() + offset
+    if start % dtype.itemsize:
+        raise ValueError(f"a view of {dtype} cannot start at byte {start} of its storage")
     blank = torch.empty(0, dtype=dtype, device=base.device)
     return blank.set_(base.untyped_storage(), start // dtype.itemsize, shape, stride)
 
