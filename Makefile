@@ -19,6 +19,7 @@ lint: $(VENV)/.installed-test
 	"$(BIN)/ruff" check .
 	"$(BIN)/ruff" format --check .
 	"$(BIN)/mypy"
+	"$(BIN)/lint-imports" --no-cache
 
 test-unit: $(VENV)/.installed-test
 	"$(BIN)/python" -m pytest -m "not pretrained and not sweep" $(ARGS)
@@ -47,7 +48,7 @@ test-wheel: $(VENV)/.installed-test
 $(VENV)/.installed: pyproject.toml
 	test -x "$(BIN)/python" || $(PYTHON) -m venv $(VENV)
 	nvidia-smi > /dev/null 2>&1 || "$(BIN)/python" -m pip install --quiet $(CPU_TORCH)
-	"$(BIN)/python" -m pip install --quiet --editable .
+	"$(BIN)/python" -m pip install --quiet --editable ".[cpu]"
 	touch $@
 
 $(VENV)/.installed-test: $(VENV)/.installed

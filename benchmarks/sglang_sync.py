@@ -24,8 +24,8 @@ import qrefit
 from qrefit._bench.delta import measure_delta, one_step_apart
 from qrefit._bench.model import Shape, usual_recipe
 from qrefit._bench.sync import REST_SECONDS, measure_sync
+from qrefit._selftest.model import small_engine
 from qrefit.engines.sglang import launch_args
-from qrefit.engines.sglang._selftest.model import small_engine
 
 STOCK_FP8 = {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [128, 128]}
 BUCKET_BYTES = 2 << 30

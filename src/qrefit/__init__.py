@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 
 # Each public name is listed twice: here for type checkers, and in `_HOMES` for Python.
 if TYPE_CHECKING:
+    from qrefit._connect import connect as connect
     from qrefit._errors import EngineBlocked as EngineBlocked
     from qrefit._errors import QrefitError as QrefitError
     from qrefit._errors import RecipeError as RecipeError
@@ -14,7 +15,6 @@ if TYPE_CHECKING:
     from qrefit._formats import QuantizedTensor as QuantizedTensor
     from qrefit._link import Link as Link
     from qrefit._link import SyncReport as SyncReport
-    from qrefit._link.connect import connect as connect
     from qrefit._mismatch.k3 import k3 as k3
     from qrefit._qat import calibrate as calibrate
     from qrefit._qat import disable_qat as disable_qat
@@ -36,7 +36,7 @@ _HOMES = {
     "SyncError": "_errors",
     "SyncReport": "_link",
     "calibrate": "_qat",
-    "connect": "_link",
+    "connect": "_connect",
     "disable_qat": "_qat",
     "enable_qat": "_qat",
     "export": "_export",

@@ -7,8 +7,8 @@ import pytest
 import transformers
 
 from qrefit import RecipeError
-from qrefit.engines.sglang._selftest.judge import judge
-from qrefit.engines.sglang._selftest.shrink import shrunken
+from qrefit._selftest.judge import judge
+from qrefit._selftest.shrink import shrunken
 
 SCRATCH = "model.layers.0.mlp.experts.cutlass_moe_params.a_ptrs"
 

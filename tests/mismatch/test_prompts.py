@@ -24,6 +24,8 @@ def read(tmp_path, name, data):
         lambda text: text.encode(),
         lambda text: codecs.BOM_UTF8 + text.replace("\n", "\r\n").encode(),
         lambda text: text.encode("utf-16"),
+        lambda text: codecs.BOM_UTF16_BE + text.encode("utf-16-be"),
+        lambda text: text.encode("utf-32"),
         lambda text: ("\n" + text.replace("\n", "  \r\r").replace("prompt", "Prompt")).encode(),
         lambda text: text.replace("\n", "\n\ufeff").encode(),
     ],

@@ -43,6 +43,8 @@ actor_rollout_ref:
         SHORT.encode("utf-8-sig"),
         SHORT.encode("utf-16"),
         SHORT.encode("cp1252"),
+        b"# \x81\x8d is in no Western encoding\n" + SHORT.encode("cp1252"),
+        "# 日本語のコメント\n".encode("shift_jis") + SHORT.encode("ascii", "ignore"),
         SHORT.replace("\n", "\r\n\r\n"),
         SHORT.replace("linear: fp8", "Linear:\xa0FP8"),
         f"---\n{SHORT}frozen:\n---\n",

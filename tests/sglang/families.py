@@ -57,8 +57,8 @@ def follow(config, format, folder, flags):
     import sglang
 
     import qrefit
+    from qrefit._selftest.model import random_model
     from qrefit.engines.sglang import launch_args
-    from qrefit.engines.sglang._selftest.model import random_model
     from tests import wrong_models
 
     a, b = (random_model(config, seed) for seed in range(2))

@@ -10,8 +10,8 @@ import torch
 from safetensors.torch import load_file
 
 import qrefit
+from qrefit._selftest.model import random_model, write_model
 from qrefit.engines.sglang import launch_args
-from qrefit.engines.sglang._selftest.model import random_model, write_model
 from tests.sglang import all_models, in_process, test_loaders
 from tests.sglang.harness import OLD, TEXT_ONLY, cpu_flags
 from tests.sglang.test_loaders import HOPPER, dequantized

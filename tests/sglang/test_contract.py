@@ -1,9 +1,9 @@
 """The contract suite, against SGLang's real model, loader and post-processing."""
 
 from qrefit import Recipe
+from qrefit._selftest.judge import SCRATCH
 from qrefit._weights import Checkpoint
 from qrefit.engines.sglang import launch_args
-from qrefit.engines.sglang._selftest.judge import SCRATCH
 from tests import contract
 from tests.sglang import in_process
 

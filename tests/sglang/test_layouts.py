@@ -13,9 +13,9 @@ import qrefit
 from qrefit import Recipe
 from qrefit._dialects import SGLangDialect
 from qrefit._receiver.census import dotted, take_census
+from qrefit._selftest.judge import SCRATCH
 from qrefit._weights import Checkpoint
 from qrefit.engines.sglang import launch_args
-from qrefit.engines.sglang._selftest.judge import SCRATCH
 from tests.sglang import in_process
 from tests.sglang.harness import OLD
 

@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import qrefit
-from qrefit._kernels.compare import Changes
+from qrefit._kernels.changes import Changes
 from qrefit._transport import delta
 
 SIZE = 1 << 24

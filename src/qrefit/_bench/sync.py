@@ -9,7 +9,8 @@ from typing import Any
 import torch
 
 from qrefit._bench.model import Shape, usual_recipe
-from qrefit._link import Link, connect
+from qrefit._connect import connect
+from qrefit._link import Link
 
 # A training step lies between two syncs. Without a rest, the driver is still clearing the last one's rollback copy.
 REST_SECONDS = 0.1

@@ -37,8 +37,8 @@ def selftest(
 
     Other flags go to SGLang.
     """
+    from qrefit._selftest import EngineFailed, run_selftest
     from qrefit.engines.sglang._flags import parse_flags
-    from qrefit.engines.sglang._selftest import EngineFailed, run_selftest
 
     chosen = build_recipe(recipe, linear, moe, ignore, None, scale_rule)
     try:

@@ -34,8 +34,9 @@ def serve(
 
         _vllm.serve(model, build_recipe(*options), context.args)
         return
-    from qrefit.engines.sglang import _serve, launch_args
+    from qrefit._cli import sglang_server
+    from qrefit.engines.sglang import launch_args
     from qrefit.engines.sglang._flags import parse_flags
 
     chosen = build_recipe(*options) if any(options) else None  # With none, the checkpoint's configuration decides.
-    _serve.serve(launch_args(model, chosen, **parse_flags(context.args)))
+    sglang_server.serve(launch_args(model, chosen, **parse_flags(context.args)))

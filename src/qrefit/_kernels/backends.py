@@ -36,6 +36,8 @@ def launcher(device_type: str, dtype: torch.dtype) -> Launch | None:
             return importlib.import_module(MODULES[device_type]).launch
         except Exception as error:  # A missing package, compiler or driver: each fails in a way of its own.
             reason = f"the kernels cannot be loaded ({error})"
+            if getattr(error, "name", None) == "llvmlite":
+                reason = "llvmlite is not installed (pip install 'qrefit[cpu]')"
     warnings.warn(
         f"qrefit quantizes on {device_type} in plain PyTorch, because {reason}. It gives the same bytes, slowly.",
         stacklevel=2,

@@ -1,24 +1,13 @@
 """Finds the bytes in which two buffers differ, and takes a buffer's digest, on the device that holds them."""
 
-import functools
-from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from collections.abc import Sequence
 
 import numpy as np
 import torch
 import xxhash
 
 from qrefit._kernels.backends import launcher
-
-DIGEST_WORDS = 1024
-Limit = Callable[[int], float]
-
-
-class Changes(NamedTuple):
-    """Byte `positions[i]` grows by `steps[i]`, modulo 256. Positions rise."""
-
-    positions: torch.Tensor  # int32
-    steps: torch.Tensor  # uint8
+from qrefit._kernels.changes import DIGEST_WORDS, Changes, Limit, digest_keys
 
 
 def _has_kernels(tensor: torch.Tensor) -> bool:
@@ -53,12 +42,6 @@ def take_changes(pairs: Sequence[tuple[torch.Tensor, torch.Tensor]], most: Limit
     return [
         taken.pop(0) if is_fast else _take_in_pytorch(*pair, most) for pair, is_fast in zip(pairs, fast, strict=True)
     ]
-
-
-@functools.cache
-def digest_keys(device: torch.device) -> torch.Tensor:
-    keys = [xxhash.xxh3_64_intdigest(index.to_bytes(4, "little")) | 1 for index in range(DIGEST_WORDS)]
-    return torch.from_numpy(np.array(keys, np.uint64).view(np.int64)).to(device)
 
 
 def _block_sums(buffer: torch.Tensor) -> torch.Tensor:

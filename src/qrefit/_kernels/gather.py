@@ -1,24 +1,9 @@
 """Rearranges the bytes of each of many equal blocks by one table. This is the definition; a GPU has a kernel."""
 
-from typing import NamedTuple
-
 import torch
 
 from qrefit._kernels.backends import launcher
-
-IN_ORDER = tuple(range(8))
-
-
-class Gather(NamedTuple):
-    """Byte `k` of a block's output word `w` is `values[block[table[k, w]]]`, or `~table[k, w]` if that is negative.
-
-    Nibble `n` of the word is then taken from its nibble `nibbles[n]`.
-    """
-
-    blocks: int
-    table: torch.Tensor  # int32 [4, words]
-    values: torch.Tensor | None = None  # uint8 [256]. None leaves bytes as they are.
-    nibbles: tuple[int, ...] = IN_ORDER
+from qrefit._kernels.gather_table import IN_ORDER, Gather
 
 
 def gather_in_pytorch(out: torch.Tensor, source: torch.Tensor, gather: Gather) -> None:

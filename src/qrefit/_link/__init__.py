@@ -1,7 +1,6 @@
-"""What a trainer calls."""
+"""A link: the trainer's side of a sync, a verification or a check."""
 
-from qrefit._link.connect import connect
 from qrefit._link.link import Link
 from qrefit._link.report import SyncReport
 
-__all__ = ["Link", "SyncReport", "connect"]
+__all__ = ["Link", "SyncReport"]

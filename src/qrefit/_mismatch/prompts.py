@@ -1,6 +1,5 @@
 """Prompts: the built-in ones, and those of a text or JSON Lines file."""
 
-import codecs
 import json
 import re
 import unicodedata
@@ -10,17 +9,12 @@ from pathlib import Path
 from typing import Any
 
 from qrefit._errors import QrefitError
+from qrefit._text import decode
 
 MAX_BYTES = 256 << 20
 _JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
 # In order of preference: data sets that have both keep the answer in `messages` and `text`.
 _KEYS = ("input_ids", "prompt", "question", "problem", "instruction", "messages", "text")
-_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-}
 
 # Openings to continue, so that they suit base and chat models alike.
 OPENINGS = (
@@ -94,17 +88,11 @@ def _text(file: Path) -> str:
         raise QrefitError(f"Cannot read the prompts in {file}: {error.strerror}.") from error
     if len(data) > MAX_BYTES:
         raise QrefitError(f"{file} is over {MAX_BYTES >> 20} MiB. A few hundred prompts are enough: keep its head.")
-    encoding = next((name for mark, name in _MARKS.items() if data.startswith(mark)), "utf-8")
-    try:
-        text = data.decode(encoding)
-    except UnicodeDecodeError:
-        text = data.decode("cp1252", errors="replace")
-        if "\0" not in text and "\ufffd" not in text:
-            warnings.warn(f"{file} is not UTF-8, and is read as Windows-1252.", stacklevel=3)
-        else:
-            text = "\0"
+    text, encoding = decode(data)
     if "\0" in text:
         raise QrefitError(f"{file} is not text. Save the prompts as UTF-8 text or JSON Lines.")
+    if not encoding.startswith("utf"):
+        warnings.warn(f"{file} is not UTF-8, and is read as {encoding.capitalize()}.", stacklevel=3)
     # Files that were joined have a byte order mark at each seam.
     return unicodedata.normalize("NFC", re.sub(r"(?m)^\ufeff+", "", text).rstrip("\x1a"))
 

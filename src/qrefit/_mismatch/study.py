@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-import qrefit
+from qrefit._connect import connect
 from qrefit._errors import QrefitError
 from qrefit._formats import FORMATS
 from qrefit._manifest import Manifest
@@ -23,6 +23,7 @@ from qrefit._mismatch.samples import Sample, Sampling
 from qrefit._mismatch.server import sample_server
 from qrefit._mismatch.statistics import Mismatch, compare
 from qrefit._mismatch.trainer import load_trainer, score, with_qat
+from qrefit._qat import calibrate, disable_qat
 from qrefit._recipe import Recipe
 from qrefit._weights import Checkpoint
 from qrefit._weights.scales import OWNER, ScaleState, is_state
@@ -103,13 +104,13 @@ class Study:
         gc.collect()  # The previous engine's weights are held by reference cycles.
         engine = EmbeddedEngine(self.checkpoint.folder, recipe, device=self.device)
         if self.calibrate(recipe):
-            with qrefit.connect(engine, on_failure="block") as link:
+            with connect(engine, on_failure="block") as link:
                 link.sync(self.trainer)
         return Rollout(EMBEDDED, recipe, sample_embedded(engine, self.sampling))
 
     def prepare_server(self, url: str, api_key: str | None = None, *, sync: bool = False) -> Recipe:
         """Makes sure that the server holds this model's weights, and gives the recipe that its kernels follow."""
-        with qrefit.connect(url, api_key=api_key) as link:
+        with connect(url, api_key=api_key) as link:
             recipe, served = link.recipe, link._manifest
             if lines := self.manifest.with_recipe(recipe).differences(served):
                 raise QrefitError(f"{url} (there) serves another model than MODEL (here): {'; '.join(lines)}.")
@@ -155,8 +156,8 @@ class Study:
         width = min(max(map(len, texts)), CALIBRATION_TOKENS)
         # Short rows repeat themselves, since the observers would take padding for text.
         rows = [(text * -(-width // len(text)))[:width] for text in texts]
-        qrefit.disable_qat(self.trainer)  # Drops another recipe's scales.
-        qrefit.calibrate(self.trainer, recipe, [rows[:: -(-len(rows) * width // CALIBRATION_TOKENS)]])
+        disable_qat(self.trainer)  # Drops another recipe's scales.
+        calibrate(self.trainer, recipe, [rows[:: -(-len(rows) * width // CALIBRATION_TOKENS)]])
         self.scales[recipe] = vars(self.trainer)[OWNER].state()
         return True
 

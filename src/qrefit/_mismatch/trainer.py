@@ -7,10 +7,10 @@ from typing import Any
 import torch
 from transformers.utils.logging import disable_progress_bar
 
-import qrefit
 from qrefit._manifest import Manifest
 from qrefit._manifest.architecture import meta_model
 from qrefit._mismatch.samples import Sample, recorded_routing
+from qrefit._qat import disable_qat, enable_qat
 from qrefit._recipe import Recipe
 from qrefit._weights import Checkpoint
 from qrefit._weights.scales import OWNER, ScaleState
@@ -29,13 +29,13 @@ def load_trainer(checkpoint: Checkpoint, manifest: Manifest, device: torch.devic
 @contextmanager
 def with_qat(model: Any, recipe: Recipe, scales: ScaleState | None = None) -> Iterator[None]:
     """QAT for the length of a block, with these NVFP4 activation scales."""
-    qrefit.enable_qat(model, recipe)
+    enable_qat(model, recipe)
     try:
         if scales is not None and OWNER in vars(model):
             vars(model)[OWNER].restore(scales)
         yield
     finally:
-        qrefit.disable_qat(model)
+        disable_qat(model)
 
 
 def batches(samples: Sequence[Sample]) -> Iterator[tuple[list[int], torch.Tensor]]:

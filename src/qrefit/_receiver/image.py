@@ -2,7 +2,7 @@
 
 import torch
 
-from qrefit._kernels.compare import Changes
+from qrefit._kernels.changes import Changes
 from qrefit._manifest.image import ImageLayout
 
 

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 
 import torch
 
-from qrefit._kernels.gather import IN_ORDER, Gather
+from qrefit._kernels.gather_table import IN_ORDER, Gather
 
 # From rows of input bytes, each of which stands for one expert, to their rows of output bytes.
 Respond = Callable[[torch.Tensor], torch.Tensor]

@@ -12,7 +12,8 @@ from typing import Any
 
 import torch
 
-from qrefit._kernels.gather import Gather, gather_into
+from qrefit._kernels.gather import gather_into
+from qrefit._kernels.gather_table import Gather
 from qrefit._receiver.census import Census, Path, take_census
 from qrefit._receiver.permutation import learn_codes, learn_scales
 from qrefit._receiver.plan import Plan

@@ -1,6 +1,5 @@
 """Reads a YAML or JSON file, within limits on its size, its nesting and what its aliases expand to."""
 
-import codecs
 import json
 import os
 from typing import Any
@@ -8,6 +7,7 @@ from typing import Any
 import yaml
 
 from qrefit._errors import RecipeError
+from qrefit._text import decode
 
 MAX_BYTES = 1 << 20
 MAX_DEPTH = 32
@@ -100,9 +100,5 @@ def _read_text(path: str | os.PathLike[str]) -> str:
         raise RecipeError(f"The recipe cannot be read: {error.strerror}. Give the path of a YAML file.") from None
     if len(raw) > MAX_BYTES:
         raise RecipeError(f"The file is larger than {MAX_BYTES >> 20} MiB. Check that it is a recipe.")
-    try:
-        text = raw.decode("utf-16" if raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig")
-    except UnicodeDecodeError:
-        # Settings are ASCII, so an older Windows encoding can only show in comments.
-        text = raw.decode("cp1252", errors="replace")
+    text, _ = decode(raw)
     return text.replace("\N{NO-BREAK SPACE}", " ")

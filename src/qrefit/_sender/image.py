@@ -4,7 +4,8 @@ from collections.abc import Iterable, Iterator
 
 import torch
 
-from qrefit._kernels.compare import Changes, digest, take_changes
+from qrefit._kernels.changes import Changes
+from qrefit._kernels.compare import digest, take_changes
 from qrefit._manifest import Manifest
 from qrefit._manifest.image import ImageLayout
 from qrefit._sender.packer import Bucket

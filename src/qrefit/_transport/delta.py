@@ -7,7 +7,7 @@ import torch
 import xxhash
 
 from qrefit._errors import SyncError
-from qrefit._kernels.compare import Changes
+from qrefit._kernels.changes import Changes
 from qrefit._transport.wire import Payload
 
 _CHECKSUM = struct.Struct("<Q")

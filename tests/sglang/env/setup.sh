@@ -8,7 +8,7 @@ if [ $# -ne 2 ] || [ ! -f "$here/requirements-$1.txt" ]; then
 fi
 python=$2/bin/python
 [ -x "$python" ] || "${PYTHON:-python3}" -m venv "$2"
-"$python" -m pip install --quiet --no-compile -r "$here/requirements-$1.txt" -e "$here/../../.."
+"$python" -m pip install --quiet --no-compile -r "$here/requirements-$1.txt" -e "$here/../../..[cpu]"
 "$python" -m pip install --quiet --no-compile --no-deps -r "$here/no-deps-$1.txt"
 "$python" -m pip download --quiet --no-deps --dest "$2/share/flashinfer" -r "$here/wheels-$1.txt"
 site=$("$python" -c 'import sysconfig; print(sysconfig.get_path("purelib"))')

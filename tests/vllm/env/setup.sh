@@ -8,7 +8,7 @@ if [ $# -ne 1 ]; then
 fi
 python=$1/bin/python
 [ -x "$python" ] || "${PYTHON:-python3}" -m venv "$1"
-"$python" -m pip install --quiet --no-compile --no-warn-conflicts -r "$here/requirements.txt" -e "$here/../../.."
+"$python" -m pip install --quiet --no-compile --no-warn-conflicts -r "$here/requirements.txt" -e "$here/../../..[cpu]"
 "$python" -m pip install --quiet --no-compile --no-deps -r "$here/no-deps.txt"
 "$python" -m pip download --quiet --no-deps --dest "$1/share/flashinfer" -r "$here/wheels.txt"
 site=$("$python" -c 'import sysconfig; print(sysconfig.get_path("purelib"))')

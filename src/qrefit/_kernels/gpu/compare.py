@@ -7,7 +7,7 @@ import torch
 import triton
 import triton.language as tl
 
-from qrefit._kernels.compare import DIGEST_WORDS, Changes, Limit, digest_keys
+from qrefit._kernels.changes import DIGEST_WORDS, Changes, Limit, digest_keys
 
 MARKS = 256  # 32-bit words of marks in a tile.
 DIGEST_BLOCKS = 4

@@ -4,7 +4,7 @@ import torch
 import triton
 import triton.language as tl
 
-from qrefit._kernels.gather import IN_ORDER, Gather
+from qrefit._kernels.gather_table import IN_ORDER, Gather
 
 WORDS, BLOCKS, WARPS = 256, 8, 8
 

@@ -7,8 +7,9 @@ from typing import Any
 
 import torch.distributed as dist
 
+from qrefit._connect import connect
 from qrefit._errors import QrefitError, RecipeError, SyncError
-from qrefit._link import Link, connect
+from qrefit._link import Link
 from qrefit.integrations.verl import _internals
 from qrefit.integrations.verl._config import DELTA, LORA, link_options, recipe_of, refuse_unsupported
 from qrefit.integrations.verl._stream import Blocking, in_thread

@@ -25,6 +25,7 @@ _SERVER = f"{_ROLLOUT}.sglang_rollout.async_sglang_server"
 _ENGINE = "sglang.srt.entrypoints.engine"
 
 _replaced: dict[str, Any] = {}
+_ours: dict[str, str] = {}
 _failures: list[str] = []
 
 
@@ -53,7 +54,9 @@ def is_new_sglang() -> bool:
 # Where verl is extended.
 
 
-def install() -> None:
+def install(*, adapter: str, server: str, with_qat: str) -> None:
+    """Each argument names one of qrefit's parts as `module:name`. It is imported once a job asks for qrefit."""
+    _ours.update(adapter=adapter, server=server, with_qat=with_qat)
     after = {
         f"{_ROLLOUT}.base": _register_adapter,
         f"{_ROLLOUT}.replica": _register_replica,
@@ -82,9 +85,7 @@ def _register_adapter(base: Any) -> None:
 def make_adapter(config: Any, *args: Any, **kwargs: Any) -> Any:
     if not asks_for_qrefit(config):
         return pkgutil.resolve_name(":".join(_replaced["adapter"].rsplit(".", 1)))(config, *args, **kwargs)
-    from qrefit.integrations.verl._adapter import Adapter
-
-    return Adapter(config, *args, **kwargs)
+    return pkgutil.resolve_name(_ours["adapter"])(config, *args, **kwargs)
 
 
 def _register_replica(replica: Any) -> None:
@@ -98,9 +99,7 @@ def _make_replica(stock: Any, *args: Any, **kwargs: Any) -> Any:
     if asks_for_qrefit(replica.config):
         import ray
 
-        from qrefit.integrations.verl._server import Server
-
-        replica.server_class = ray.remote(Server)
+        replica.server_class = ray.remote(pkgutil.resolve_name(_ours["server"]))
     return replica
 
 
@@ -113,8 +112,7 @@ def _extend_worker(workers: Any) -> None:
     def __init__(worker: Any, *args: Any, **kwargs: Any) -> None:
         stock(worker, *args, **kwargs)
         if asks_for_qrefit(worker.config.get("rollout") or {}):
-            from qrefit.integrations.verl._qat import with_qat
-
+            with_qat = pkgutil.resolve_name(_ours["with_qat"])
             worker.actor_worker_cls = with_qat(worker.actor_worker_cls, worker.config)
 
     worker_class.__init__ = __init__

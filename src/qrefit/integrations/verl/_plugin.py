@@ -6,4 +6,8 @@ that verl alone refuses.
 
 from qrefit.integrations.verl._internals import install
 
-install()
+install(
+    adapter=f"{__package__}._adapter:Adapter",
+    server=f"{__package__}._server:Server",
+    with_qat=f"{__package__}._qat:with_qat",
+)

@@ -25,12 +25,12 @@ from qrefit._export.checkpoint import write_checkpoint
 from qrefit._manifest import Manifest
 from qrefit._manifest.locate import model_config
 from qrefit._recipe import Recipe
+from qrefit._selftest.judge import Check, judge
+from qrefit._selftest.model import CONFIG, small_engine, write_model
+from qrefit._selftest.shrink import shrunken
 from qrefit.engines.sglang._backends import FP4_GEMM, FP8_GEMM, MOE
 from qrefit.engines.sglang._flags import require_sglang
 from qrefit.engines.sglang._launch import launch_args
-from qrefit.engines.sglang._selftest.judge import Check, judge
-from qrefit.engines.sglang._selftest.model import CONFIG, small_engine, write_model
-from qrefit.engines.sglang._selftest.shrink import shrunken
 from qrefit.engines.sglang._settings import Settings
 
 LOG_LINES = 60

@@ -10,8 +10,8 @@ from typing import Any
 
 import torch
 
-import qrefit
 from qrefit._check import CheckFailed
+from qrefit._connect import connect
 from qrefit._mismatch.trainer import load_trainer
 from qrefit._weights import Checkpoint
 
@@ -47,7 +47,7 @@ def usage(link: Any, device: str) -> list[dict[str, int]]:
 
 def work(engine: Any, folders: list[str], syncs: int, device: str) -> dict[str, Any]:
     """The engine has started on the last of `folders`, if there are any."""
-    with qrefit.connect(engine) as link:
+    with connect(engine) as link:
         versions = [load_trainer(Checkpoint(folder), link._manifest, torch.device(device)) for folder in folders]
         result: dict[str, Any] = {"states": [observe(engine, link)], "seconds": []}
         result["checks"] = [against_transformers(link, model) for model in versions[-1:]]

@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 from urllib.parse import urlsplit
 
-import qrefit
+from qrefit._connect import connect
 from qrefit._errors import QrefitError, RecipeError
 from qrefit._weights import Checkpoint
 from qrefit.engines.sglang._settings import LOADER
@@ -51,7 +51,7 @@ def _first_sync(url: str, key: str | None, checkpoint: Checkpoint) -> Callable[[
     def run() -> None:
         try:
             _wait_for_listener(url)
-            with qrefit.connect(url, api_key=key) as link:
+            with connect(url, api_key=key) as link:
                 report = link.sync(checkpoint)
         except (QrefitError, OSError) as error:
             logger.warning("The first sync failed, so the engine is blocked until `qrefit push` succeeds: %s", error)

@@ -69,7 +69,7 @@ def connect(
         )
 
     if group is not None:
-        from qrefit._sharded import connect_ranks  # It imports this package.
+        from qrefit._sharded import connect_ranks  # It imports QAT, which a plain link does without.
 
         return connect_ranks(engine, recipe, group, settings)
     options = settings()
