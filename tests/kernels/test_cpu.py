@@ -102,3 +102,11 @@ def test_without_kernels_the_definition_serves_with_one_warning(monkeypatch):
             check(name, weights(2, 300, 96))
             check(name, weights(7, 50, 96))
     assert len(caught) == 1
+
+
+def test_without_llvmlite_the_warning_names_the_extra(monkeypatch):
+    for name in [name for name in sys.modules if name.startswith(("llvmlite", "qrefit._kernels.cpu"))]:
+        monkeypatch.delitem(sys.modules, name)
+    monkeypatch.setitem(sys.modules, "llvmlite", None)
+    with pytest.warns(UserWarning, match=r"qrefit\[cpu\]"):
+        assert backends.launcher.__wrapped__("cpu", torch.bfloat16) is None

@@ -3,38 +3,26 @@
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 from qrefit._dialects.dialect import Dialect, Layers, Spelling, Tensors
-from qrefit._dialects.native import NATIVE
+from qrefit._dialects.native import only_native
 from qrefit._formats import FORMATS
+from qrefit._formats.format import Scheme
 from qrefit._manifest import Entry
 
 EXPERTS_TARGET = r"re:.*\.experts(\..*)?$"
-
-
-class Scheme(NamedTuple):
-    """How a format is described in a configuration group."""
-
-    storage: str
-    weight_name: str
-    weights: dict[str, Any]
-    activations: dict[str, Any]
-
-
 _FLOAT = {"type": "float", "symmetric": True, "dynamic": False}
-_MX = _FLOAT | {"strategy": "group", "group_size": 32, "scale_dtype": "torch.uint8"}
-_MX8 = _MX | {"num_bits": 8}
-_NV = _FLOAT | {"num_bits": 4, "strategy": "tensor_group", "group_size": 16, "scale_dtype": "torch.float8_e4m3fn"}
-SCHEMES = {
-    "mxfp8": Scheme("mxfp8-quantized", "weight", _MX8, _MX8 | {"dynamic": True}),
-    "mxfp4": Scheme("mxfp4-pack-quantized", "weight_packed", _MX | {"num_bits": 4}, _MX8 | {"dynamic": True}),
-    "nvfp4": Scheme("nvfp4-pack-quantized", "weight_packed", _NV, _NV | {"dynamic": "local"}),
-}
+
+
+def _scheme(format: str | None) -> Scheme:
+    scheme = FORMATS[str(format)].scheme
+    assert scheme is not None
+    return scheme
 
 
 def _tensors(entry: Entry, parts: Tensors) -> Tensors:
-    tensors = {SCHEMES[str(entry.format)].weight_name: parts["data"], "weight_scale": parts["scale"]}
+    tensors = {_scheme(entry.format).weight_name: parts["data"], "weight_scale": parts["scale"]}
     if "global_scale" in parts:
         tensors["weight_global_scale"] = parts["global_scale"].reciprocal().unsqueeze(-1)
         if entry.activations:
@@ -43,12 +31,12 @@ def _tensors(entry: Entry, parts: Tensors) -> Tensors:
 
 
 def _group(format: str, target: str, activations: bool) -> dict[str, Any]:
-    scheme = SCHEMES[format]
+    scheme = _scheme(format)
     return {
         "targets": [target],
         "format": scheme.storage,
         "weights": dict(scheme.weights),
-        "input_activations": dict(scheme.activations) if activations else None,
+        "input_activations": dict(scheme.activations) if activations and scheme.activations else None,
     }
 
 
@@ -93,10 +81,10 @@ BLOCKS = Spelling(_block_tensors, _block_config)
 
 @dataclass(frozen=True)
 class CompressedTensorsDialect(Dialect):
-    """MXFP8, MXFP4 and NVFP4 in any pair, and block FP8 in the native spelling."""
+    """Any pair of the formats that have a scheme, and block FP8 in the native spelling."""
 
     name = "compressed-tensors"
 
     @property
     def spellings(self) -> Mapping[str, Spelling]:
-        return {"fp8": NATIVE, "mxfp8": COMPRESSED, "mxfp4": COMPRESSED, "nvfp4": COMPRESSED}
+        return only_native() | {name: COMPRESSED for name, format in FORMATS.items() if format.scheme}

@@ -5,7 +5,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from qrefit._dialects.dialect import Dialect, Layers, Spelling, Tensors
-from qrefit._dialects.native import NATIVE
+from qrefit._dialects.native import only_native
+from qrefit._formats import FORMATS
 from qrefit._manifest import Entry
 
 
@@ -36,4 +37,4 @@ class ModelOptDialect(Dialect):
 
     @property
     def spellings(self) -> Mapping[str, Spelling]:
-        return {"fp8": NATIVE, "nvfp4": MODELOPT}
+        return only_native() | {name: MODELOPT for name, format in FORMATS.items() if "modelopt" in format.spellings}

@@ -28,6 +28,11 @@ def _config(layers: Layers) -> dict[str, Any]:
 NATIVE = Spelling(_tensors, _config)
 
 
+def only_native() -> dict[str, Spelling]:
+    """The formats that have no other spelling. Every dialect writes them natively."""
+    return {name: NATIVE for name, format in FORMATS.items() if format.spellings == ("native",) and not format.scheme}
+
+
 @dataclass(frozen=True)
 class NativeDialect(Dialect):
     """Block FP8 and MXFP8."""
@@ -36,4 +41,4 @@ class NativeDialect(Dialect):
 
     @property
     def spellings(self) -> Mapping[str, Spelling]:
-        return {"fp8": NATIVE, "mxfp8": NATIVE}
+        return {name: NATIVE for name, format in FORMATS.items() if "native" in format.spellings}

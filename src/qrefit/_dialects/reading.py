@@ -3,17 +3,11 @@
 from collections.abc import Mapping
 from typing import Any
 
+import torch
+
+from qrefit._formats import FORMATS, Format
 from qrefit._recipe import Patterns, Recipe
 
-_NATIVE_BLOCKS = {(128, 128): "fp8", (1, 32): "mxfp8"}
-# By a compressed-tensors group's bits, strategy and block.
-_GROUP_FORMATS = {
-    (8, "block", (128, 128)): "fp8",
-    (8, "block", (1, 32)): "mxfp8",
-    (8, "group", 32): "mxfp8",
-    (4, "group", 32): "mxfp4",
-    (4, "tensor_group", 16): "nvfp4",
-}
 _PROBES = {
     "linear": ("model.layers.0.self_attn.q_proj", "model.layers.0.self_attn.o_proj", "model.layers.0.mlp.down_proj"),
     "moe": ("model.layers.0.mlp.experts.0.gate_proj", "model.layers.0.block_sparse_moe.experts.0.w1"),
@@ -46,7 +40,7 @@ def _block(value: Any) -> Any:
 
 
 def _native(method: str, config: Mapping[str, Any]) -> Recipe | None:
-    format = "mxfp8" if method == "mxfp8" else _NATIVE_BLOCKS.get(_block(config.get("weight_block_size")))
+    format = "mxfp8" if method == "mxfp8" else _with_native_block(_block(config.get("weight_block_size")))
     if format is None or config.get("activation_scheme", "dynamic") != "dynamic":
         return None
     rule = "round_up" if format == "fp8" and config.get("scale_fmt") == "ue8m0" else None
@@ -60,17 +54,34 @@ def _modelopt(config: Mapping[str, Any]) -> Recipe | None:
     return Recipe("nvfp4", "nvfp4", _ignored(config), activations=algorithm == "NVFP4")
 
 
+def _with_native_block(block: Any) -> str | None:
+    native = (format for format in FORMATS.values() if "native" in format.spellings)
+    return next((format.name for format in native if format.block == block), None)
+
+
 def _group_format(group: Any) -> str | None:
     weights = group.get("weights") if isinstance(group, Mapping) else None
-    if not isinstance(weights, Mapping) or weights.get("type") != "float" or not weights.get("symmetric", True):
+    if not isinstance(weights, Mapping) or not weights.get("symmetric", True):
+        return None
+    if (inputs := group.get("input_activations")) and inputs.get("type") != "float":
         return None
     block = weights.get("group_size") or _block(weights.get("block_structure"))
-    format = _GROUP_FORMATS.get((weights.get("num_bits", 8), weights.get("strategy") or "group", block))
-    # Groups of 32 with floating-point scales are not MX.
-    if format in ("mxfp8", "mxfp4") and "uint8" not in str(weights.get("scale_dtype") or "uint8"):
+    stated = weights.get("type"), weights.get("num_bits", 8), weights.get("strategy") or "group", block
+    if stated[:3] == ("float", 8, "block"):
+        # Such a group's scales are floats. Those of MXFP8's shape are checked to be powers of two as they are read.
+        format = FORMATS.get(_with_native_block(block) or "")
+    else:
+        format = next((each for each in FORMATS.values() if _described(each) == stated), None)
+    if format is None:
         return None
-    inputs = group.get("input_activations")
-    return format if not inputs or inputs.get("type") == "float" else None
+    # Groups of 32 with floating-point scales are not MX.
+    is_mx = format.scale_dtype == torch.uint8
+    return None if is_mx and "uint8" not in str(weights.get("scale_dtype") or "uint8") else format.name
+
+
+def _described(format: Format) -> tuple[Any, ...] | None:
+    scheme = format.scheme
+    return scheme and tuple(scheme.weights[key] for key in ("type", "num_bits", "strategy", "group_size"))
 
 
 def _compressed(config: Mapping[str, Any]) -> Recipe | None:

@@ -41,7 +41,7 @@ def export_stream(
     waiting: dict[tuple[str, int], list[_Run]] = {}
     for runs in _arrivals(pairs, chooser, masters):
         entry, first, values = runs[0]
-        if runs[1:] or not (entry.group and entry.format and FORMATS[entry.format].has_global):
+        if runs[1:] or not (entry.group and entry.has_global):
             yield from _spelled(runs, dialect, input_scales)
             continue
         for index, matrix in enumerate(values.split(1), first):

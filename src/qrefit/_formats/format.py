@@ -1,7 +1,9 @@
 """What all formats share: blocks, shapes, scale rules, and the quantized tensor."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -26,8 +28,6 @@ class QuantizedTensor:
 
     def dequantize(self, dtype: torch.dtype = torch.float32) -> torch.Tensor:
         """The values that this stands for, computed in float32 and then rounded to `dtype`."""
-        from qrefit._formats import get_format  # The table of formats imports this module.
-
         self._check_memory()
         return get_format(self.format).dequantize(self).to(dtype)
 
@@ -37,17 +37,31 @@ class QuantizedTensor:
                 check_memory(part, f"The quantized tensor's `{name}`")
 
 
+@dataclass(frozen=True, eq=False)
+class Scheme:
+    """How the compressed-tensors library spells a format. `weights` and `activations` go into a configuration group."""
+
+    storage: str
+    weight_name: str
+    weights: Mapping[str, Any]
+    activations: Mapping[str, Any] | None
+
+
 @dataclass(frozen=True)
 class Format(ABC):
-    """A number format, defined in plain PyTorch. Kernels must give the same bytes."""
+    """A number format, defined in plain PyTorch, with all that the rest of qrefit needs to know of it."""
 
     name: str
     element: Element
     block: tuple[int, int]
     scale_dtype: torch.dtype
     rules: tuple[str, ...]  # The first is the default.
-    has_global: bool = False
+    has_global: bool = False  # Whether fused matrices share one more scale, and their input has a static one.
     ragged: bool = False  # Whether blocks at the edges may be cut short.
+    has_kernels: bool = False  # Whether `_kernels` has compiled code for it, which must give the same bytes.
+    on_block_fp8_kernels: bool = False  # Whether those can serve it. They give activations float32 scales.
+    scheme: Scheme | None = None
+    spellings: tuple[str, ...] = ()  # Its other spellings in checkpoints: `native`, `modelopt`.
 
     @property
     def data_dtype(self) -> torch.dtype:
@@ -93,6 +107,18 @@ class Format(ABC):
         """Quantize and dequantize, as float32. NaN or infinity turns all values that share its scale to NaN."""
         values = to_blocks(self.dequantize(self.quantize(weight, rule, amax)), self.block)
         return from_blocks(spread_nan(values, block_amax(to_blocks(weight, self.block))), weight.shape)
+
+
+# By name. The package's `__init__` lists them.
+FORMATS: dict[str, Format] = {}
+
+
+def get_format(name: str) -> Format:
+    """The format of that name, in any letter case."""
+    format = FORMATS.get(name.strip().lower()) if isinstance(name, str) else None
+    if format is None:
+        raise RecipeError(f"{name!r} is not a number format. Use one of {', '.join(FORMATS)}.")
+    return format
 
 
 def to_blocks(matrices: torch.Tensor, block: tuple[int, int]) -> torch.Tensor:

@@ -42,4 +42,14 @@ class BlockFP8(Format):
         return round_groups(x, self.block[1], rule)
 
 
-FP8 = BlockFP8("fp8", E4M3, (128, 128), torch.float32, ("amax", "round_up"), ragged=True)
+FP8 = BlockFP8(
+    "fp8",
+    E4M3,
+    block=(128, 128),
+    scale_dtype=torch.float32,
+    rules=("amax", "round_up"),
+    ragged=True,
+    has_kernels=True,
+    on_block_fp8_kernels=True,
+    spellings=("native",),
+)

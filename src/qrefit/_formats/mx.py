@@ -1,9 +1,11 @@
 """The OCP microscaling formats: a power-of-two scale, stored as an E8M0 byte, for each 32 elements of a row."""
 
+from typing import Any
+
 import torch
 
 from qrefit._formats.elements import E2M1, E4M3, power_of_two
-from qrefit._formats.format import Format, QuantizedTensor, block_amax, from_blocks, per_block, to_blocks
+from qrefit._formats.format import Format, QuantizedTensor, Scheme, block_amax, from_blocks, per_block, to_blocks
 from qrefit._formats.fp8 import round_groups
 
 
@@ -38,5 +40,26 @@ class Microscaling(Format):
         return MXFP8.fake_quantize(x.unsqueeze(-2), "round_up").squeeze(-2).to(x.dtype)
 
 
-MXFP8 = Microscaling("mxfp8", E4M3, (1, 32), torch.uint8, ("round_up", "floor", "even"))
-MXFP4 = Microscaling("mxfp4", E2M1, (1, 32), torch.uint8, ("even", "floor", "round_up"))
+_GROUPS: dict[str, Any] = {"type": "float", "symmetric": True, "dynamic": False}
+_GROUPS |= {"strategy": "group", "group_size": 32, "scale_dtype": "torch.uint8"}
+_INPUTS = _GROUPS | {"num_bits": 8, "dynamic": True}
+MXFP8 = Microscaling(
+    "mxfp8",
+    E4M3,
+    block=(1, 32),
+    scale_dtype=torch.uint8,
+    rules=("round_up", "floor", "even"),
+    has_kernels=True,
+    on_block_fp8_kernels=True,
+    scheme=Scheme("mxfp8-quantized", "weight", _GROUPS | {"num_bits": 8}, _INPUTS),
+    spellings=("native",),
+)
+MXFP4 = Microscaling(
+    "mxfp4",
+    E2M1,
+    block=(1, 32),
+    scale_dtype=torch.uint8,
+    rules=("even", "floor", "round_up"),
+    has_kernels=True,
+    scheme=Scheme("mxfp4-pack-quantized", "weight_packed", _GROUPS | {"num_bits": 4}, _INPUTS),
+)

@@ -1,10 +1,21 @@
 """NVFP4: E2M1 elements, an E4M3 scale for each 16 of a row, and a float32 scale for the whole matrix."""
 
+from typing import Any
+
 import torch
 
 from qrefit._errors import QrefitError
 from qrefit._formats.elements import E2M1, E4M3, divide
-from qrefit._formats.format import Format, QuantizedTensor, block_amax, from_blocks, per_block, spread_nan, to_blocks
+from qrefit._formats.format import (
+    Format,
+    QuantizedTensor,
+    Scheme,
+    block_amax,
+    from_blocks,
+    per_block,
+    spread_nan,
+    to_blocks,
+)
 
 # The smallest normal E4M3 value, as in torchao. Weight-only kernels re-encode scales and cannot hold a smaller one.
 SMALLEST_SCALE = 2.0**-6
@@ -58,4 +69,16 @@ class TwoLevelFP4(Format):
         return (from_blocks(values, rows.shape) * outer).squeeze(-2).to(x.dtype)
 
 
-NVFP4 = TwoLevelFP4("nvfp4", E2M1, (1, 16), torch.float8_e4m3fn, ("amax",), has_global=True)
+_GROUPS: dict[str, Any] = {"type": "float", "symmetric": True, "dynamic": False, "num_bits": 4}
+_GROUPS |= {"strategy": "tensor_group", "group_size": 16, "scale_dtype": "torch.float8_e4m3fn"}
+NVFP4 = TwoLevelFP4(
+    "nvfp4",
+    E2M1,
+    block=(1, 16),
+    scale_dtype=torch.float8_e4m3fn,
+    rules=("amax",),
+    has_global=True,
+    has_kernels=True,
+    scheme=Scheme("nvfp4-pack-quantized", "weight_packed", _GROUPS, _GROUPS | {"dynamic": "local"}),
+    spellings=("modelopt",),
+)

@@ -8,6 +8,7 @@ from typing import Protocol
 
 import torch
 
+from qrefit._formats import Format
 from qrefit._kernels.runs import NATIVE_DTYPES, Run
 from qrefit._kernels.steps import Step
 
@@ -20,6 +21,19 @@ class Launch(Protocol):
     def __call__(
         self, step: Step, runs: Sequence[Run], device: torch.device, fault: torch.Tensor | None = None
     ) -> None: ...
+
+
+def launcher_for(format: Format, device_type: str, dtype: torch.dtype) -> Launch | None:
+    """As `launcher`, for a step that depends on the format."""
+    if format.has_kernels:
+        return launcher(device_type, dtype)
+    _warn_of_definition(format.name)
+    return None
+
+
+@functools.cache
+def _warn_of_definition(name: str) -> None:
+    warnings.warn(f"qrefit has no kernels for {name}, so it quantizes in plain PyTorch, slowly.", stacklevel=3)
 
 
 @functools.cache

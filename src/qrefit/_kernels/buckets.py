@@ -49,7 +49,7 @@ def quantize_into(
             slots += len(job.sources)
         jobs, amax = own, torch.zeros(slots, dtype=torch.float32, device=out.device)
         measure(jobs, dtype, amax)
-    if launch := backends.launcher(out.device.type, dtype):
+    if launch := backends.launcher_for(format, out.device.type, dtype):
         launch(weight_step("quantize", dtype, format.name, rule), job_runs(jobs, dtype, out, amax), out.device, fault)
     else:
         plain.quantize_into(out, jobs, format, rule, dtype, fault, amax)

@@ -47,7 +47,7 @@ def quantize(
     if data.numel() == 0 or weight.is_meta:
         return quantized
     amax, fault = _global_amax(weight, format, amax, weight.dtype), new_fault_flag(device)
-    if launch := backends.launcher(device.type, weight.dtype):
+    if launch := backends.launcher_for(format, device.type, weight.dtype):
         run = stack_run(stack, *map(_address, (data, scale, outer, amax)))
         launch(weight_step("quantize", weight.dtype, format.name, rule), [run], device, fault)
     else:
@@ -66,7 +66,7 @@ def dequantize(quantized: QuantizedTensor, dtype: torch.dtype = torch.float32) -
     if out.numel() == 0:
         return out
     parts, target = _stacked(quantized), _stack(out)
-    if launch := backends.launcher(out.device.type, dtype):
+    if launch := backends.launcher_for(format, out.device.type, dtype):
         # FP4 codes are read eight at a time.
         aligned = parts.data if parts.data.data_ptr() % 8 == 0 else parts.data.clone()
         run = stack_run(target, *map(_address, (out, parts.scale, parts.global_scale)))
@@ -94,7 +94,7 @@ def fake_quantize(
         return out
     stack = _stack(weight if weight.dtype in NATIVE_DTYPES else weight.detach().to(dtype))
     amax = _global_amax(weight, format, amax, dtype)
-    if launch := backends.launcher(out.device.type, dtype):
+    if launch := backends.launcher_for(format, out.device.type, dtype):
         run = stack_run(stack, out.data_ptr(), amax=_address(amax))
         launch(weight_step("fake", dtype, format.name, rule), [run], out.device)
     else:
@@ -117,7 +117,7 @@ def fake_quantize_input(
         return out
     rows = _stack(x.detach().reshape(1, -1, x.shape[-1]))
     scale = None if scale is None else _plain(scale, "The input scale").reshape(-1)
-    if launch := backends.launcher(x.device.type, x.dtype):
+    if launch := backends.launcher_for(format, x.device.type, x.dtype):
         run = stack_run(rows, out.data_ptr(), amax=_address(scale), tag=0 if scale is None else scale.stride(0))
         launch(input_step(x.dtype, format.name, rule), [run], x.device)
     else:

@@ -50,7 +50,7 @@ class Agreement:
         if all(replica.hello["ranks"][0].get("keeps_scales") for replica in self._replicas):
             return True
         entries = self._replicas[0].manifest.entries
-        if any(entry.activations and part.name == "input_scale" for entry in entries for part in entry.parts):
+        if any(entry.activations and entry.has_global for entry in entries):
             self._warn(
                 "An engine runs an older qrefit, so NVFP4 activation scales that the trainer does not have become 1.0, "
                 "whatever the engines' checkpoint holds. Update qrefit there, or call qrefit.calibrate."

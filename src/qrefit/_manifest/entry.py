@@ -57,6 +57,11 @@ class Entry:
         return self.name.replace(EXPERT, str(index))
 
     @cached_property
+    def has_global(self) -> bool:
+        """Whether it has a global scale, which its group shares, and a static input scale."""
+        return self.format is not None and FORMATS[self.format].has_global
+
+    @cached_property
     def parts(self) -> tuple[Part, ...]:
         if self.format is None:
             arrays = [("data", self.dtype, self.shape)]
@@ -66,7 +71,7 @@ class Entry:
                 ("data", format.data_dtype, format.data_shape(*self.shape)),
                 ("scale", format.scale_dtype, format.scale_shape(*self.shape)),
             ]
-            if format.has_global:
+            if self.has_global:
                 arrays += [("global_scale", torch.float32, ()), ("input_scale", torch.float32, ())]
         return tuple(Part(name, dtype, shape, math.prod(shape) * dtype.itemsize) for name, dtype, shape in arrays)
 

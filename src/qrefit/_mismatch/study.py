@@ -12,7 +12,6 @@ import torch
 
 from qrefit._connect import connect
 from qrefit._errors import QrefitError
-from qrefit._formats import FORMATS
 from qrefit._manifest import Manifest
 from qrefit._manifest.choice import summary
 from qrefit._manifest.overview import bytes_after
@@ -163,7 +162,7 @@ class Study:
 
     def _has_static_scales(self, recipe: Recipe) -> bool:
         entries = self.manifest.with_recipe(recipe).entries
-        return any(entry.format and entry.input_rule and FORMATS[entry.format].has_global for entry in entries)
+        return any(entry.input_rule and entry.has_global for entry in entries)
 
 
 def _dtype_name(dtype: torch.dtype) -> str:

@@ -43,7 +43,7 @@ def _weight(
 
 def _lone_weight(master: torch.Tensor, format: str, handle: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
     guess, kernels = behind(handle) or Guess(), _one_pass(master.device.type, dtype)
-    if kernels and guess.amax is not None and kernels.suits(master, guess.amax):
+    if kernels and FORMATS[format].has_kernels and guess.amax is not None and kernels.suits(master, guess.amax):
         rounded, guess.amax = kernels.round_from_guess(master, guess.amax, dtype)
         return rounded
     guess.amax = _amax([master], dtype)
@@ -66,7 +66,7 @@ def _observed_input(x: torch.Tensor, format: str, handle: torch.Tensor) -> torch
     site, kernels = behind(handle), _one_pass(x.device.type, x.dtype)
     if site is None:
         raise QrefitError("QAT was switched between a compiled forward pass and its backward pass. Switch it after.")
-    if kernels and site.rounds and kernels.suits(x):
+    if kernels and FORMATS[format].has_kernels and site.rounds and kernels.suits(x):
         scale, peak = site.prepare(x)
         if peak is not None:
             return kernels.round_input(x, scale, peak)

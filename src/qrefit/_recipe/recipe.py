@@ -88,7 +88,7 @@ class Recipe:
     def _input_rule(self, format: str, role: str = "linear") -> str | None:
         """The scale rule of those layers' activations, or None if they are left alone."""
         rounding = self._rounding(role)
-        if rounding == FLOAT_SCALES and format in ("fp8", "mxfp8"):
+        if rounding == FLOAT_SCALES and FORMATS[format].on_block_fp8_kernels:
             return "amax"
         return self._rule(format) if rounding else None
 

@@ -47,7 +47,7 @@ class Index:
         # Entries that share a global scale leave together. All others are groups of one.
         groups: dict[object, list[int]] = {}
         for index, entry in enumerate(entries):
-            shares = entry.group is not None and any(part.name == "global_scale" for part in entry.parts)
+            shares = entry.group is not None and entry.has_global
             if self.wanted[index]:
                 groups.setdefault(entry.group if shares else index, []).append(index)
         self.groups: dict[str, list[list[int]]] = {}

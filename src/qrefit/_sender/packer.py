@@ -68,7 +68,7 @@ class Packer:
             if len(self._bucket.buffer) - self._bucket.nbytes < size <= len(self._bucket.buffer):
                 yield from self.finish()
         self._started.add(layer)
-        self._unmeasured += [run for run in runs if len(self._entries[run.entry].parts) > 2]
+        self._unmeasured += [run for run in runs if self._entries[run.entry].has_global]
         for index, first, sources in runs:
             entry = self._entries[index]
             while len(sources):
@@ -136,7 +136,7 @@ class Packer:
                     target.copy_(source)
                 continue
             jobs.setdefault((entry.format, entry.rule, entry.dtype), []).append(self._job(run, start))
-            if len(entry.parts) > 2:
+            if entry.has_global:
                 self._write_input_scale(entry, run.first, entry.views(out, start, count)["input_scale"])
         if out.device not in self._faults:
             self._faults[out.device] = new_fault_flag(out.device)

@@ -12,7 +12,7 @@ _NOTHING = -MAX_EXPONENT - 1
 
 def settle_scales(ranks: Ranks, entries: Sequence[Entry], handover: Handover) -> dict[int, float]:
     """A vote. Returns the scale of each entry that has one, and leaves in `handover` what its model is to adopt."""
-    places = [place for place, entry in enumerate(entries) if len(entry.parts) > 2 and not entry.frozen]
+    places = [place for place, entry in enumerate(entries) if entry.has_global and not entry.frozen]
     in_use: Exponents = handover.exponents
     proposed: Exponents = {}
     if handover.renew and handover.state is not None:

@@ -26,7 +26,7 @@ class Workspace:
         self._slots: dict[int, int] = {}
         slots = 0
         for group in itertools.chain(*index.groups.values()):
-            if len(entries[group[0]].parts) > 2:
+            if entries[group[0]].has_global:
                 self._slots |= dict.fromkeys(group, slots)
                 slots += entries[group[0]].count
         self.amax = torch.zeros(slots, dtype=torch.float32, device=device)

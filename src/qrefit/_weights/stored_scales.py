@@ -21,9 +21,7 @@ class StoredScales:
 
     def __init__(self, manifest: Manifest) -> None:
         self._entries = {
-            naming.module_of(entry.name): entry
-            for entry in manifest.entries
-            if entry.activations and any(part.name == "input_scale" for part in entry.parts)
+            naming.module_of(entry.name): entry for entry in manifest.entries if entry.activations and entry.has_global
         }
         self._is_quantized = bool(quantization_of(manifest.config or {}))
         self.values: dict[str, torch.Tensor] = {}
