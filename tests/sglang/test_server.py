@@ -3,6 +3,7 @@
 import contextlib
 import http.client
 import json
+import os
 import socket
 import subprocess
 import sys
@@ -10,6 +11,7 @@ import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 
+import psutil
 import pytest
 import requests
 import torch
@@ -338,3 +340,25 @@ def test_push_and_verify_from_a_shell(server, cold, folders):
 
     assert [run("verify"), run("push"), run("verify")] == [1, 0, 0]
     assert server.logprobs() == cold[1]
+
+
+def test_buckets_over_http_reach_the_ranks_through_shared_memory(server, cold, weights):
+    def mapped():
+        ranks = [each for each in psutil.Process(server.process.pid).children() if "sched" in each.cmdline()[0]]
+        return [each.path for each in ranks[0].memory_maps() if each.path.startswith("/dev/shm/qrefit-")]
+
+    with qrefit.connect(server.url, api_key=KEY, transport="bytes", bucket_bytes=300_000) as link:
+        link.sync(weights[1])
+        assert server.logprobs() == cold[1]
+        # A request that breaks off, or is longer than it says, must give the buffer back.
+        head = wire.frame({"op": "hello"}, bytes(200_000))
+        for body, claimed in ((head + bytes(1000), len(head) + 200_000), (head + bytes(200_001), len(head) + 200_001)):
+            with contextlib.closing(http.client.HTTPConnection(server.url.removeprefix("http://"))) as connection:
+                connection.request(
+                    "POST", "/qrefit", body, {"Authorization": f"Bearer {KEY}", "Content-Length": claimed}
+                )
+                assert len(body) < claimed or b"not as long" in connection.getresponse().read()
+        with server.fault("no-payloads"):
+            link.sync(weights[0])
+    assert server.logprobs() == cold[0]
+    assert mapped() and not any(map(os.path.exists, mapped()))

@@ -16,7 +16,9 @@ from qrefit._transaction.images import Images
 from qrefit._transaction.messages import LEASE_SECONDS, Unanswered, checked
 from qrefit._transaction.scores import Scores
 from qrefit._transaction.transaction import GIVEN_UP, Transaction
-from qrefit._transport.wire import VERSION, Message
+from qrefit._transport.buffers import host_id
+from qrefit._transport.inbox import Inbox
+from qrefit._transport.wire import VERSION, Message, Payload
 
 if TYPE_CHECKING:
     from qrefit._transaction.supervisor import Supervisor
@@ -68,6 +70,7 @@ class Coordinator:
         self._open: Transaction | None = None
         self._members: list[Message] = []
         self._images = Images(self._ranks)
+        self.inbox = Inbox()
         self._wakes_as: int | None = None  # The version that the image can bring back after a sleep.
         self.version: int | None = None if blocked else 0
         self._last_version = 0
@@ -146,7 +149,22 @@ class Coordinator:
             if message["op"] == "interrupt":
                 attempt.interrupted = True
 
+    def _through_inbox(self, message: Message, payload: Payload) -> tuple[Message, Payload]:
+        """A payload that lies in the inbox stays there, and the message says where."""
+        if (place := self.inbox.place_of(payload)) is None:
+            return message, payload
+        if self.inbox.offer is not None:
+            try:
+                self._ranks({"op": "inbox", **self.inbox.offer})
+            except SyncError as error:
+                self.inbox.give_up(error)
+                return message, payload
+            self.inbox.opened()
+        return message | {"inbox": place}, b""
+
     def _ranks(self, message: Message, payload: Any = b"") -> list[Message]:
+        if isinstance(payload, memoryview):
+            message, payload = self._through_inbox(message, payload)
         try:
             replies = self._host.ranks(message, payload)
         except QrefitError:
@@ -190,6 +208,8 @@ class Coordinator:
         description, ranks = self._host.describe(), self._ranks({"op": "hello"})
         if len({rank["digest"] for rank in ranks}) != 1:
             raise SyncError("The engine's ranks have different manifests. Install the same packages on every host.")
+        if not self._members and self._supervisor is not None:
+            self.inbox.is_open = all(rank["host"] == host_id() for rank in ranks)
         self._members, self.max_payload = ranks, ranks[0]["max_payload"]
         unwatched = [] if self._supervisor is None else self._supervisor.meet(ranks, self._ranks)
         manifest = self._ranks({"op": "manifest"})[0]["manifest"]

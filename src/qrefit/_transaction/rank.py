@@ -34,6 +34,7 @@ class Rank:
         self._flush = flush
         self._opened: dict[str, Opened | Member] = {}
         self._id = uuid.uuid4().hex
+        self._inbox = memoryview(b"")
         self._pulse: Address | None = None
         self._keeper = Keeper(receiver, self._id)
 
@@ -41,6 +42,8 @@ class Rank:
         started = time.perf_counter()
         try:
             op, on_image = message["op"].removeprefix("image_"), message["op"].startswith("image_")
+            if "inbox" in message:
+                payload = self._inbox[slice(*message["inbox"])]
             step = getattr(self._keeper, op) if on_image else getattr(self, f"_on_{op}")
             with torch.inference_mode(False):
                 reply: Message = step(message, payload) if op in ("bucket", "chunk") else step(message)
@@ -77,6 +80,10 @@ class Rank:
 
     def _on_attach(self, message: Message) -> Message:
         return self._open(message, lambda: Opened(message, self.receiver.device))
+
+    def _on_inbox(self, message: Message) -> Message:
+        self._inbox = Opened(message, self.receiver.device).tensors[0].numpy().data
+        return {}
 
     def _on_join(self, message: Message) -> Message:
         rank = message["first"] + message["ids"].index(self._id)

@@ -4,12 +4,15 @@ import asyncio
 import ipaddress
 import secrets
 from collections.abc import Sequence
-from contextlib import suppress
+from contextlib import ExitStack, closing, suppress
 from typing import Any
 
+import numpy as np
+
 from qrefit._errors import SyncError
+from qrefit._transport.inbox import Inbox
 from qrefit._transport.threads import in_background
-from qrefit._transport.wire import HEADER_BYTES, VERSION, Message, frame_size, unframe
+from qrefit._transport.wire import HEADER_BYTES, VERSION, Message, Payload, frame_size, unframe
 
 
 def _is_loopback(request: Any) -> bool:
@@ -27,15 +30,37 @@ def _is_allowed(request: Any, keys: Sequence[str], open_to_all: bool) -> bool:
     return open_to_all or _is_loopback(request)
 
 
-async def _read(request: Any, max_payload: int) -> bytearray:
-    body, size = bytearray(), None
-    async for chunk in request.stream():
-        body += chunk
-        if size is None and len(body) >= HEADER_BYTES:
-            size = frame_size(body[:HEADER_BYTES], max_payload)
-        if size is not None and len(body) > size:
-            break
-    return body
+class _Frame:
+    """A request's body, read straight into the memory in which it is used. `close` gives that back."""
+
+    def __init__(self, inbox: Inbox, max_payload: int) -> None:
+        self._inbox, self._max_payload = inbox, max_payload
+        self._head = b""
+        self._room: memoryview | None = None
+        self._length = 0
+        self._is_lent = False
+
+    def add(self, chunk: bytes) -> None:
+        if self._room is None:
+            chunk = self._head = self._head + chunk
+            if len(chunk) < HEADER_BYTES:
+                return
+            size = frame_size(chunk[:HEADER_BYTES], self._max_payload)
+            self._room = self._inbox.lend(size)
+            self._is_lent = self._room is not None
+            if self._room is None:
+                self._room = np.empty(size, np.uint8).data
+        if self._length + len(chunk) > len(self._room):
+            raise SyncError("A message is not as long as its header says.")
+        self._room[self._length : self._length + len(chunk)] = chunk
+        self._length += len(chunk)
+
+    def body(self) -> Payload:
+        return self._head if self._room is None else self._room[: self._length]
+
+    def close(self) -> None:
+        if self._is_lent:
+            self._inbox.take_back()
 
 
 async def respond(request: Any, coordinator: Any, keys: Sequence[str], *, open_to_all: bool = False) -> Any:
@@ -43,14 +68,21 @@ async def respond(request: Any, coordinator: Any, keys: Sequence[str], *, open_t
     from starlette.requests import ClientDisconnect
     from starlette.responses import JSONResponse
 
-    def answer(body: bytearray) -> Message:
-        return coordinator.handle(*unframe(body, coordinator.max_payload))
-
     if not _is_allowed(request, keys, open_to_all):
         return JSONResponse({"error": "Forbidden"}, 403)
+    frame = _Frame(coordinator.inbox, coordinator.max_payload)
+
+    def answer() -> Message:
+        with closing(frame):  # Here, since this thread goes on if the request is cancelled.
+            return coordinator.handle(*unframe(frame.body(), coordinator.max_payload))
+
     try:
-        body = await _read(request, coordinator.max_payload)
+        with ExitStack() as unless_read:
+            unless_read.callback(frame.close)
+            async for chunk in request.stream():
+                frame.add(chunk)
+            unless_read.pop_all()
         # Not on the loop's few threads, where a heartbeat could queue behind messages that wait for a drain.
-        return JSONResponse(await asyncio.wrap_future(in_background("qrefit-route", lambda: answer(body))))
+        return JSONResponse(await asyncio.wrap_future(in_background("qrefit-route", answer)))
     except (SyncError, ClientDisconnect) as error:
         return JSONResponse({"qrefit": VERSION, "error": str(error)}, 400, {"Connection": "close"})
