@@ -5,7 +5,7 @@ BIN := $(CURDIR)/$(VENV)/bin
 # The release that the tests are run with. It is pinned only where no GPU has a say in the choice.
 CPU_TORCH := torch==2.13.0
 
-.PHONY: demo test lint test-unit test-pretrained test-wheel test-sweeps
+.PHONY: demo test test-quick lint test-unit test-pretrained test-wheel test-sweeps
 
 demo: $(VENV)/.installed
 	"$(BIN)/qrefit" demo $(ARGS)
@@ -20,6 +20,12 @@ lint: $(VENV)/.installed-test
 	"$(BIN)/ruff" format --check .
 	"$(BIN)/mypy"
 	"$(BIN)/lint-imports" --no-cache
+
+QUICK := formats recipe dialects manifest weights sender receiver export test_released.py test_compat.py \
+	link/test_connect.py link/test_faults.py engines/test_sglang_launch.py engines/embedded/test_contract.py
+
+test-quick: $(VENV)/.installed-test
+	"$(BIN)/python" -m pytest -q -m "not pretrained and not sweep" $(addprefix tests/,$(QUICK)) $(ARGS)
 
 test-unit: $(VENV)/.installed-test
 	"$(BIN)/python" -m pytest -m "not pretrained and not sweep" $(ARGS)
