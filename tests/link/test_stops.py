@@ -94,8 +94,10 @@ def test_only_a_stopped_process_of_the_engine_fails_a_step(title):
     with subprocess.Popen(["sleep", "60"]) as child:
         try:
             child.send_signal(signal.SIGSTOP)
+            supervisor = Supervisor(title=title)
+            supervisor.meet([{"pid": 1, "host": "another", "id": ""}], lambda message: [{"address": None}])
             with pytest.raises(qrefit.SyncError, match="stopped") if title == "sleep" else contextlib.nullcontext():
-                assert Supervisor(title=title).run(_slowly, lease=0.1, limit=60) == {"done": True}
+                assert supervisor.run(_slowly, lease=0.1, limit=60) == {"done": True}
         finally:
             child.kill()
 

@@ -17,9 +17,9 @@ from pathlib import Path
 PRETRAINED = "HuggingFaceTB/SmolLM2-135M-Instruct"
 QUESTIONS = {"The capital of France is": "Paris", "One, two, three, four,": "five", "The opposite of hot is": "cold"}
 DENSE, ROUTED = ("llama", "phi3", "gemma3"), ("qwen3_moe", "qwen3_5_moe", "glm4_moe", "mixtral")
-CASES = [f"{family}:fp8" for family in DENSE + ROUTED] + [f"{family}:mxfp4" for family in ROUTED]
+CASES = ["deep_moe:fp8", "deep_moe:mxfp4"]  # The slowest start first.
+CASES += [f"{family}:fp8" for family in DENSE + ROUTED] + [f"{family}:mxfp4" for family in ROUTED]
 CASES += ["llama:mxfp8", "phi3:mxfp8", "qwen3_moe:nvfp4", "qwen3_moe:bf16", "deepseek_v3:fp8", "smollm2:mxfp8"]
-CASES += ["deep_moe:fp8", "deep_moe:mxfp4"]
 VARIANTS = {
     "deepseek_v3": ("deepseek_v3", {"kv_lora_rank": 512}),  # Triton's latent attention takes no other.
     # As deep and as finely routed as Qwen3-30B-A3B, so that nearly every token meets a near tie in some router.

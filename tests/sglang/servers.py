@@ -42,7 +42,7 @@ def _python(arguments, environment, log, fresh):
         os.dup2(file.fileno(), 2)
     if fresh:
         os.execve(sys.executable, [sys.executable, *arguments], environment)
-    os.environ.update(environment)
+    os.environ.update(environment.items() - os.environ.items())  # setproctitle needs the first variable in its place.
     sys.path.insert(0, str(FAULTS))
     in_process.fork_engines()
     kind, program, *sys.argv[1:] = arguments

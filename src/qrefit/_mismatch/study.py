@@ -111,7 +111,7 @@ class Study:
         """Makes sure that the server holds this model's weights, and gives the recipe that its kernels follow."""
         with connect(url, api_key=api_key) as link:
             recipe, served = link.recipe, link._manifest
-            if lines := self.manifest.with_recipe(recipe).differences(served):
+            if lines := self.manifest.with_recipe(served.recipe).differences(served):
                 raise QrefitError(f"{url} (there) serves another model than MODEL (here): {'; '.join(lines)}.")
             formats = {entry.format for entry in served.entries if entry.format}
             if served.kernels is None and formats and formats <= set(link._replicas[0].hello.get("weight_only", ())):

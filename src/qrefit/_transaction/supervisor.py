@@ -87,8 +87,10 @@ class Supervisor:
         return self._spread and not self._strangers and not self._children
 
     def _is_the_engines(self, process: psutil.Process) -> bool:
+        if process in self._children or not (self._children or self._strangers):  # Until it has met them, any may be.
+            return True
         with suppress(psutil.Error):
-            return process in self._children or " ".join(process.cmdline()).startswith(self._title)
+            return " ".join(process.cmdline()).startswith(self._title)
         return False
 
     def _signs(self) -> Iterator[_Sign]:
