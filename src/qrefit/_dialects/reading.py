@@ -80,8 +80,9 @@ def _group_format(group: Any) -> str | None:
 
 
 def _described(format: Format) -> tuple[Any, ...] | None:
-    scheme = format.scheme
-    return scheme and tuple(scheme.weights[key] for key in ("type", "num_bits", "strategy", "group_size"))
+    if format.scheme is None:
+        return None
+    return tuple(format.scheme.weights[key] for key in ("type", "num_bits", "strategy", "group_size"))
 
 
 def _compressed(config: Mapping[str, Any]) -> Recipe | None:
