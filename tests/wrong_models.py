@@ -8,7 +8,7 @@ from transformers.activations import ACT2FN
 
 def swap_gate_and_up(model):
     for name, weight in model.named_parameters():
-        if name.endswith(("gate_up_proj", "gate_up_proj.weight")):
+        if name.endswith(("gate_up_proj", "gate_up_proj.weight", "input_linear.weight")):
             weight.copy_(weight.roll(weight.shape[-2] // 2, -2))
         elif name.endswith("gate_proj.weight"):
             up = model.get_parameter(name.replace("gate_proj", "up_proj"))
@@ -17,7 +17,7 @@ def swap_gate_and_up(model):
 
 def another_activation(model):
     for name, module in list(model.named_modules()):
-        for attribute in ("act_fn", "activation_fn"):
+        for attribute in ("act_fn", "activation_fn", "activation"):
             if hasattr(module, attribute) and "visual" not in name:
                 is_gelu = "gelu" in type(getattr(module, attribute)).__name__.lower()
                 setattr(module, attribute, ACT2FN["silu" if is_gelu else "gelu"])
@@ -26,7 +26,7 @@ def another_activation(model):
 def stale_router(model):
     generator = torch.Generator().manual_seed(0)
     for name, weight in model.named_parameters():
-        if name.endswith((".gate.weight", ".router.weight")):
+        if name.endswith((".gate.weight", ".router.weight", ".router.layer.weight")):
             weight.copy_(torch.randn(weight.shape, generator=generator) * float(weight.std()))
 
 

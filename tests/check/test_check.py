@@ -10,9 +10,10 @@ import torch
 
 import qrefit
 from qrefit import Recipe
+from qrefit._selftest.model import random_model
 from tests import wrong_models
 from tests.http_engine import serving
-from tests.tiny_models import FAMILIES, tiny_model
+from tests.tiny_models import FAMILIES, tiny_config, tiny_model
 
 WRONG = "does not compute this model"
 RECIPES = {
@@ -42,6 +43,7 @@ def start(tmp_path_factory):
     return start
 
 
+@pytest.mark.filterwarnings("error:The check can tell little")
 @pytest.mark.parametrize("recipe", RECIPES)
 def test_a_right_engine_passes_with_and_without_qat_and_wrong_ones_fail(start, recipe):
     engine, model = start(recipe)
@@ -115,6 +117,14 @@ def test_another_activation_is_seen_where_the_trainer_has_no_module_for_it(start
         wrong_models.another_activation(engine._model)
         with pytest.raises(qrefit.QrefitError, match="sharper activation function"):
             link.check(model)
+
+
+def test_a_model_that_rounding_alone_scrambles_is_said_to_be_beyond_the_check(tmp_path):
+    config = tiny_config("qwen3_moe", num_hidden_layers=6, num_experts=8).to_dict()
+    (model := random_model(config, 1)).save_pretrained(tmp_path)
+    engine = qrefit.EmbeddedEngine(tmp_path, RECIPES["nvfp4"], device="cpu")
+    with qrefit.connect(engine) as link, pytest.warns(UserWarning, match="can tell little"):
+        link.check(model)
 
 
 def test_of_several_engines_the_wrong_one_is_named(start):

@@ -12,6 +12,7 @@ import subprocess
 import sys
 import tempfile
 import traceback
+import warnings
 from pathlib import Path
 
 PRETRAINED = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -71,9 +72,14 @@ def follow(config, format, folder, flags):
             reports = [link.check(a)]
             link.sync(b)
             assert link.verify(b) == []
-            reports.append(link.check(b))
+            with warnings.catch_warnings(record=True) as caught:
+                warnings.simplefilter("always")
+                reports.append(link.check(b))
+            if config["num_hidden_layers"] > 2:  # Rounding changes its routing so much that faults drown.
+                assert any("can tell little" in str(each.message) for each in caught)
+                return reports[-1], []
             faults = [wrong_models.swap_gate_and_up, wrong_models.another_activation]
-            if any(".experts." in name for name in b.state_dict()):
+            if any(".experts." in name or "moe." in name for name in b.state_dict()):
                 faults.append(wrong_models.stale_router)
             missed = [fault.__name__ for fault in faults if not refused(link, wrong_models.changed(b, fault))]
     finally:

@@ -28,13 +28,14 @@ class Table:
     rivals: dict[str, torch.Tensor]
     decoded: torch.Tensor  # [positions]: whether the engine sampled it.
     contexts: list[tuple[int, ...]]  # For each position, the two tokens before it.
+    unrelated: float  # About the distance of a model that has nothing in common with this one.
 
 
 def tabulate(subject: Subject, reference: Reference, rollouts: Sequence[Rollout]) -> list[Table]:
     """Each pass takes the sequences of all engines, since a sharded model gathers its weights for every batch."""
     sequences = [sequence for rollout in rollouts for sequence in rollout.sequences]
     with reference.rounding():
-        stand_in = [_likeliest(logits) for logits in _logits(subject, sequences)]
+        stand_in, spreads = zip(*map(_likeliest, _logits(subject, sequences)), strict=True)
     engines = [pair for rollout in rollouts for pair in zip(rollout.prefill, rollout.decoding, strict=True)]
     sides = [_side_by_side(*pair, own) for pair, own in zip(engines, stand_in, strict=True)]
     sizes = [sum(len(sequence) - 1 for sequence in rollout.sequences) for rollout in rollouts]
@@ -53,13 +54,14 @@ def tabulate(subject: Subject, reference: Reference, rollouts: Sequence[Rollout]
             with rival.applied():
                 rivals[rival.description] = run()
     tokens, reported = by_engine([side.tokens for side in sides]), by_engine([side.logprobs for side in sides])
-    tables = []
+    tables, unrelated = [], float(torch.cat(spreads).median())
     for index, rollout in enumerate(rollouts):
         places = [(sequence, place) for sequence in rollout.sequences for place in range(1, len(sequence))]
         decoded = torch.tensor([place >= len(sequence) - STEPS for sequence, place in places], device="cpu")
         contexts = [tuple(sequence[max(place - 2, 0) : place]) for sequence, place in places]
         own = {description: values[index] for description, values in rivals.items()}
-        tables.append(Table(tokens[index], reported[index], unchanged[index], plain[index], own, decoded, contexts))
+        values = tokens[index], reported[index], unchanged[index], plain[index]
+        tables.append(Table(*values, own, decoded, contexts, unrelated))
     return tables
 
 
@@ -78,11 +80,12 @@ def _at(logits: torch.Tensor, tokens: torch.Tensor) -> torch.Tensor:
     return (logits.gather(-1, tokens.flatten(1).to(logits.device)).float() - totals).view(tokens.shape).cpu()
 
 
-def _likeliest(logits: torch.Tensor) -> Scored:
-    """As an engine reports them. No token is sampled, so column 0 repeats the likeliest."""
-    tokens = logits.topk(TOP).indices
+def _likeliest(logits: torch.Tensor) -> tuple[Scored, torch.Tensor]:
+    """As an engine reports them, and how far they lie above the average token. Column 0 repeats the likeliest."""
+    values, tokens = logits.topk(TOP)
+    spread = values.float().mean(-1) - logits.mean(-1).float()
     tokens = torch.cat([tokens[:, :1], tokens], 1).cpu()
-    return Scored(tokens, _at(logits, tokens))
+    return Scored(tokens, _at(logits, tokens)), spread.cpu()
 
 
 def _side_by_side(prefill: Scored, decoding: Scored, stand_in: Scored) -> Scored:

@@ -1,6 +1,7 @@
 """Decides whether each engine computes the trainer's model, and says why not."""
 
 import itertools
+import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -16,6 +17,7 @@ from qrefit._manifest import Manifest
 
 _PHASES = {PREFILL: "prefill", DECODING: "decoding"}
 _NAMED_ENGINES = 8
+_BLIND_SHARE = 0.5
 
 
 @dataclass(frozen=True)
@@ -73,6 +75,7 @@ def judge(subject: Subject, manifest: Manifest, rollouts: Sequence[Rollout]) -> 
                 f"version {rollout.version}: {failed[0].fault}."
             )
     if not lines:
+        _warn_if_blind(tables, findings)
         return report
     if others := len(lines[_NAMED_ENGINES:]):
         lines[_NAMED_ENGINES:] = [f"{others} more of the {len(rollouts)} engines fail."]
@@ -83,6 +86,18 @@ def judge(subject: Subject, manifest: Manifest, rollouts: Sequence[Rollout]) -> 
     )
     error.report, error.faults = report, " ".join(lines)
     raise error
+
+
+def _warn_if_blind(tables: Sequence[Table], findings: Sequence[Sequence[_Finding]]) -> None:
+    """In a deep model with random routers, one near tie leads to the next, and rounding alone changes everything."""
+    for table, own in zip(tables, findings, strict=True):
+        if (bound := min(each.bound for each in own)) > _BLIND_SHARE * table.unrelated:
+            warnings.warn(
+                f"The check can tell little of this model: rounding alone explains a distance of {bound:.3g}, and an "
+                f"unrelated model would be about {table.unrelated:.3g} away. Try input_ids of real text.",
+                stacklevel=4,
+            )
+            return
 
 
 def _require_known_tokens(rollout: Rollout, vocabulary: int) -> None:
