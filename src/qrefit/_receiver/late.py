@@ -6,6 +6,8 @@ that it came from, and comparing values shows how: it is some of them cast, resh
 
 from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass
+from itertools import chain, compress, repeat
+from operator import attrgetter, is_
 
 import torch
 from torch import nn
@@ -15,6 +17,7 @@ from qrefit._receiver.census import Path, dotted, fetch, has_bytes, take_census
 from qrefit._receiver.storage import address, bits, same
 
 _MAX_PADDING = 4
+_buffers = attrgetter("_buffers")
 
 
 @dataclass(frozen=True, slots=True)
@@ -36,14 +39,28 @@ class LateTensors:
     def __init__(self, modules: Mapping[str, nn.Module], early: Collection[Path]) -> None:
         self._modules = modules
         self._seen = set(early)
+        self._searched: list[type] = []
         self._pieces: dict[Path, list[_Piece]] = {}
 
     def find(self, written: Collection[int]) -> None:
         """Call before the first write. `written` are the addresses of the storages that a sync writes."""
+        if (kinds := self._kinds()) == self._searched:
+            return
         for path, tensor in self._unseen():
             if tensor.is_floating_point() and address(tensor) not in written:
                 self._explain(path, tensor, written)
             self._seen.add(path)
+        self._searched = kinds
+
+    def _kinds(self) -> list[type]:
+        """The type of all that the modules hold. While these stay the same, there is no new tensor to look for.
+
+        Every sync asks while the engine is paused, so no loop here runs in Python.
+        """
+        modules = self._modules.values()
+        held = list(chain.from_iterable(map(dict.values, chain(map(vars, modules), map(_buffers, modules)))))
+        kinds = list(map(type, held))
+        return kinds + list(map(type, chain.from_iterable(compress(held, map(is_, kinds, repeat(tuple))))))
 
     def _explain(self, path: Path, tensor: torch.Tensor, written: Collection[int]) -> None:
         nearby = list(self._near(path[0], tensor))
@@ -70,7 +87,7 @@ class LateTensors:
                 yield path, tensor, torch.cat([piece.values(tensor.dtype) for piece in pieces]).view(tensor.shape)
 
     def _unseen(self) -> Iterator[tuple[Path, torch.Tensor]]:
-        """Every sync pays for this search, so unlike a census it looks only at what modules hold themselves."""
+        """Unlike a census, this looks only at what modules hold themselves."""
         for name, module in self._modules.items():
             for key, value in (*module._buffers.items(), *vars(module).items()):
                 held: list[tuple[Path, torch.Tensor]]

@@ -9,7 +9,7 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import suppress
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import psutil
 
@@ -24,18 +24,12 @@ _MAX_LOOK_SECONDS = 1.0
 _WAKING_SECONDS = 0.1
 _STOPPED = (psutil.STATUS_STOPPED, psutil.STATUS_TRACING_STOP)
 
-Wait = Callable[[Future[Any], float], object]
-
 
 class _Sign(NamedTuple):
     """What a process looks like that may have stopped. It has, if that stays the same for a lease."""
 
     who: str
     pulse: int | None = None
-
-
-def _idly(future: Future[Any], seconds: float) -> None:
-    concurrent.futures.wait([future], seconds)
 
 
 def _children() -> list[psutil.Process]:
@@ -53,13 +47,12 @@ class Supervisor:
     """Runs a coordinator's steps, and watches its ranks.
 
     Args:
-        wait: Blocks until a future is done, or for some seconds.
         title: How the titles of the engine's processes start. This process may be a trainer, with other children.
         spread: Whether some ranks are on other hosts.
     """
 
-    def __init__(self, wait: Wait = _idly, *, title: str = "", spread: bool = False) -> None:
-        self._wait, self._title, self._spread = wait, title, spread
+    def __init__(self, *, title: str = "", spread: bool = False) -> None:
+        self._title, self._spread = title, spread
         self._children: dict[psutil.Process, int] = {}  # Those that are ranks, with their numbers.
         self._strangers: list[int] = []  # The other ranks.
         self._pulses: Pulses | None = None
@@ -132,7 +125,7 @@ class Supervisor:
         started, overdue, future = time.monotonic(), self._overdue, in_background("qrefit-step", step)
         future.add_done_callback(self._forget_signs)
         while True:
-            self._wait(future, min(lease / _LOOKS_PER_LEASE, _MAX_LOOK_SECONDS))
+            concurrent.futures.wait([future], min(lease / _LOOKS_PER_LEASE, _MAX_LOOK_SECONDS))
             if future.done():
                 return future.result()
             self._look(lease)

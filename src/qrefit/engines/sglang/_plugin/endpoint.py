@@ -33,7 +33,8 @@ class EngineEndpoint:
 
     def call(self, message: Message, payload: Payload = b"") -> Message:
         self.check_thread()
-        return self._front.coordinator.handle(message, payload)
+        with self._front.called():
+            return self._front.coordinator.handle(message, payload)
 
     def close(self) -> None:
         """The engine outlives its links."""

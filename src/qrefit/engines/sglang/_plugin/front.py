@@ -7,8 +7,8 @@ import asyncio
 import concurrent.futures
 import json
 import threading
-from collections.abc import AsyncGenerator, Awaitable, Callable, Coroutine
-from contextlib import aclosing, suppress
+from collections.abc import AsyncGenerator, Awaitable, Callable, Coroutine, Iterator
+from contextlib import aclosing, contextmanager
 from typing import Any, TypeVar
 
 from qrefit._errors import EngineBlocked, SyncError
@@ -49,22 +49,38 @@ class Front:
         self._running.set()
         self._user_suspends = False
         self._unread = 0  # Requests whose last reply so far their client has not taken.
-        self._driving = threading.Lock()
+        self._callers: set[object] = set()
+        self._driving = threading.Lock()  # Held by the step that runs the loop.
         self._blocked: str | None = None
         self._version: int | None = None
         blocked = "It started on dummy weights." if server_args.load_format == "dummy" else None
-        supervisor = Supervisor(self._wait, title="sglang::", spread=server_args.nnodes > 1)
+        supervisor = Supervisor(title="sglang::", spread=server_args.nnodes > 1)
         self.coordinator = Coordinator(self, blocked=blocked, supervisor=supervisor)
         tokenizer._qrefit_front = self
 
-    def _wait(self, step: concurrent.futures.Future[Any], seconds: float) -> None:
-        """The loop of an `sglang.Engine` runs only during a call, so the caller that waits for a step runs it."""
-        assert self.loop is not None
-        if self.loop.is_running() or not self._driving.acquire(blocking=False):
-            concurrent.futures.wait([step], seconds)
-            return
+    @contextmanager
+    def called(self) -> Iterator[None]:
+        """The loop of an `sglang.Engine` runs only during a call. Within this, a step that needs it runs it."""
+        self._callers.add(token := object())
         try:
-            self.loop.run_until_complete(_until_done(step, seconds))
+            yield
+        finally:
+            self._callers.remove(token)
+            if not self._callers:
+                with self._driving:  # A step that has outlasted its call leaves the loop, which the user runs next.
+                    pass
+
+    def _drive(self, future: concurrent.futures.Future[Any]) -> bool:
+        """Runs the loop for a moment, or until `future` is done. False if that is not for this thread to do."""
+        assert self.loop is not None
+        if not self._callers or not self._driving.acquire(blocking=False):
+            return False
+        try:
+            if drives := bool(self._callers) and not self.loop.is_running():
+                done = asyncio.wrap_future(future, loop=self.loop)
+                done.add_done_callback(lambda done: done.cancelled() or done.exception())  # `_run` raises it.
+                self.loop.run_until_complete(asyncio.wait([done], timeout=_POLL_SECONDS))
+            return drives
         finally:
             self._driving.release()
 
@@ -72,7 +88,11 @@ class Front:
 
     def _run(self, coroutine: Coroutine[Any, Any, T]) -> T:
         assert self.loop is not None
-        return asyncio.run_coroutine_threadsafe(coroutine, self.loop).result()
+        future = asyncio.run_coroutine_threadsafe(coroutine, self.loop)
+        while not future.done():
+            if not self._drive(future):
+                concurrent.futures.wait([future], _POLL_SECONDS)
+        return future.result()
 
     async def _ask(self, message: Message, payload: Any = b"") -> list[Message]:
         parts = [json.dumps(message).encode(), bytes(payload)]
@@ -205,13 +225,6 @@ class Front:
         if _concerns_weights(request) and self.coordinator.asleep:
             self.loop = loop = asyncio.get_running_loop()
             await loop.run_in_executor(None, self.coordinator.wake)
-
-
-async def _until_done(step: concurrent.futures.Future[Any], seconds: float) -> None:
-    loop, done = asyncio.get_running_loop(), asyncio.Event()
-    step.add_done_callback(lambda _: loop.call_soon_threadsafe(done.set))
-    with suppress(asyncio.TimeoutError):
-        await asyncio.wait_for(done.wait(), seconds)
 
 
 async def _awaited(proceed: Proceed) -> Any:
