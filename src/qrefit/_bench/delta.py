@@ -19,6 +19,8 @@ Weights = dict[str, torch.Tensor]
 
 @dataclass(frozen=True)
 class DeltaResult:
+    """What computing one delta cost."""
+
     quantize_seconds: float
     delta_seconds: float  # Beyond quantizing: compare, list the changes, update the image, and take its digest.
     coding_seconds: float  # From positions to gaps, the copy to the host, and Zstandard.

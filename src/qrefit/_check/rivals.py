@@ -29,7 +29,10 @@ _WEAKER = 0.75
 
 @dataclass(frozen=True)
 class Rival:
-    """In `blocks`, the activation function `f(x)` becomes `f(sharpness * x) / sharpness`, or the result is weakened."""
+    """A wrong model to compare an engine with.
+
+    In `blocks`, the activation function `f(x)` becomes `f(sharpness * x) / sharpness`, or the result is weakened.
+    """
 
     description: str
     blocks: tuple[nn.Module, ...]

@@ -17,6 +17,8 @@ Row = dict[str, Any]
 
 
 class Part(str, enum.Enum):
+    """A part of the benchmark that can be run alone."""
+
     kernels = "kernels"
     sync = "sync"
     growth = "growth"

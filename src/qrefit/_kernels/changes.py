@@ -13,7 +13,7 @@ Limit = Callable[[int], float]
 
 
 class Changes(NamedTuple):
-    """Byte `positions[i]` grows by `steps[i]`, modulo 256. Positions rise."""
+    """The bytes in which two buffers differ. Byte `positions[i]` grows by `steps[i]`, modulo 256. Positions rise."""
 
     positions: torch.Tensor  # int32
     steps: torch.Tensor  # uint8

@@ -8,7 +8,9 @@ IN_ORDER = tuple(range(8))
 
 
 class Gather(NamedTuple):
-    """Byte `k` of a block's output word `w` is `values[block[table[k, w]]]`, or `~table[k, w]` if that is negative.
+    """One rearrangement of bytes, for each of many equal blocks.
+
+    Byte `k` of a block's output word `w` is `values[block[table[k, w]]]`, or `~table[k, w]` if that is negative.
 
     Nibble `n` of the word is then taken from its nibble `nibbles[n]`.
     """

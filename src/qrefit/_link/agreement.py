@@ -21,7 +21,7 @@ _Covered = frozenset[tuple[str, str, torch.dtype]]
 
 
 class Agreement:
-    """One for each link. It says each thing once."""
+    """A link's comparison of its trainer's QAT with its engines. It gives each warning once."""
 
     def __init__(self, replicas: Sequence[Replica]) -> None:
         self._replicas = replicas

@@ -24,7 +24,9 @@ class _EnginesFailed(Exception):
 
 
 class Attempt:
-    """An engine that fails drops out, and the others finish. `terms` are the fields of `begin` that the link fixes.
+    """One sync or verification, from the trainer's side.
+
+    An engine that fails drops out, and the others finish. `terms` are the fields of `begin` that the link fixes.
 
     `start` and `finish` must run under `aborting`, with no gap between them in which Ctrl-C would leave it open.
     """

@@ -31,7 +31,7 @@ def _attach(replica: Replica, buffers: Buffers) -> None:
 
 
 class Channel:
-    """The fastest transport that works, unless the user named one."""
+    """The way by which a link's buckets travel: the fastest transport that works, unless the user named one."""
 
     def __init__(self, sender: Sender, bucket_bytes: int | None, transport: str, timeout: float) -> None:
         self._sender, self._bucket_bytes, self._transport = sender, bucket_bytes, transport

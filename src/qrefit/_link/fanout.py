@@ -12,6 +12,8 @@ from qrefit._transport.wire import Message
 
 
 class Fanout:
+    """A link's broadcast group, with the engines that are in it."""
+
     def __init__(self, timeout: float) -> None:
         self._timeout = timeout
         self._root: Root | None = None

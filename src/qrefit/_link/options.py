@@ -10,7 +10,7 @@ from qrefit._transport.wire import Message
 
 @dataclass(frozen=True)
 class Options:
-    """`connect` describes them. `image_on` is None unless syncs are staged."""
+    """A link's settings. `connect` describes them. `image_on` is None unless syncs are staged."""
 
     bucket_bytes: int | None
     on_failure: str

@@ -52,7 +52,10 @@ class Stage:
 
 
 class StagedAttempt(Attempt):
-    """Reading the weights waits for no engine, so a trainer can go on while `finish` sends."""
+    """A sync that goes through an image.
+
+    Reading the weights waits for no engine, so a trainer can go on while `finish` sends.
+    """
 
     def __init__(
         self, replicas: Sequence[Replica], channel: Channel, sender: Sender, terms: Message, stage: Stage

@@ -31,7 +31,7 @@ class Layer:
 
 @dataclass(frozen=True)
 class Advice:
-    """`result` is the embedded engine's under the recipe with `ignore` added."""
+    """The layers that are best left wide. `result` is the embedded engine's under the recipe with `ignore` added."""
 
     target: float
     ignore: list[str]

@@ -77,7 +77,9 @@ class QuantizedExperts(QuantizedForward):
 
 
 class Unfused(QuantizedForward):
-    """For a module that in training mode hands a child's master weight to a fused kernel, as Mamba's mixers do.
+    """A forward pass that keeps a module off its fused kernel.
+
+    For a module that in training mode hands a child's master weight to a fused kernel, as Mamba's mixers do.
 
     It takes the path that it takes for serving, which calls the child. The children stay in their own mode.
     """

@@ -94,7 +94,10 @@ def _outline(state: Any) -> Any:
 
 
 class Blank:
-    """Make one right after the model is constructed, and `settle` it after the cold load."""
+    """A record of a model's modules as they were before any weight was loaded.
+
+    Make one right after the model is constructed, and `settle` it after the cold load.
+    """
 
     def __init__(self, model: nn.Module) -> None:
         self.modules = dict(model.named_modules())

@@ -7,7 +7,7 @@ from qrefit._manifest.image import ImageLayout
 
 
 class HeldImage:
-    """Only one rank of each host writes it. The others read the same memory."""
+    """An engine's copy of the image. Only one rank of each host writes it. The others read the same memory."""
 
     def __init__(self, layout: ImageLayout, storage: torch.Tensor) -> None:
         self.layout, self.bytes = layout, storage

@@ -34,7 +34,10 @@ class _Piece:
 
 
 class LateTensors:
-    """`early` are the paths of the tensors that the cold load left."""
+    """A model's late tensors, each with the weights that it is made of.
+
+    `early` are the paths of the tensors that the cold load left.
+    """
 
     def __init__(self, modules: Mapping[str, nn.Module], early: Collection[Path]) -> None:
         self._modules = modules

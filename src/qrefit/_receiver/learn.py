@@ -58,7 +58,7 @@ def _shortcut_holds(shortcut: Shortcut, site: Site, staging: Staging, expected: 
 
 
 class Learner:
-    """Layers of one kind share a proposal, but each is checked on its own."""
+    """Finds out how each layer is rebuilt. Layers of one kind share a proposal, but each is checked on its own."""
 
     def __init__(self, cold_paths: Collection[Path]) -> None:
         self._cold_paths = cold_paths

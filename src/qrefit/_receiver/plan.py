@@ -14,13 +14,18 @@ _WIDE = (torch.complex128, torch.int64, torch.int32, torch.int16, torch.uint8)
 
 
 class Side(NamedTuple):
+    """The source or the target of a copy, within its storage."""
+
     dtype: torch.dtype
     offset: int  # In bytes.
     stride: tuple[int, ...]  # In elements.
 
 
 class Copy(NamedTuple):
-    """From a stack of checkpoint tensors, or from a number, into one of the layer's blank storages."""
+    """One strided copy.
+
+    From a stack of checkpoint tensors, or from a number, into one of the layer's blank storages.
+    """
 
     stack: str | None
     storage: int
@@ -36,7 +41,7 @@ class Copy(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class Plan:
-    """`copies`, then the loader for the stacks that are `left`."""
+    """How a layer is loaded. `copies`, then the loader for the stacks that are `left`."""
 
     copies: tuple[Copy, ...]
     left: frozenset[str]

@@ -32,6 +32,8 @@ class Sample:
 
 @dataclass(frozen=True, slots=True)
 class Reach:
+    """The engine's tensors that one sample went into."""
+
     sample: Sample
     targets: dict[Path, torch.dtype]
     copies: Sequence[Copy] = ()  # How it went there, if it was seen to be copied and nothing else.

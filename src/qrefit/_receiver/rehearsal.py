@@ -16,6 +16,8 @@ from qrefit._receiver.trace import Marking, Trace
 
 @dataclass(slots=True)
 class Rehearsal:
+    """What one cold load of a layer was seen to do."""
+
     affected: set[str]
     busy: set[str]
     result: Census

@@ -14,7 +14,10 @@ def _copy(targets: list[torch.Tensor], sources: list[torch.Tensor]) -> None:
 
 
 class Rollback:
-    """On the device a layer is saved just before it is written. On the host all are saved before the pause."""
+    """The copy of live storage that an attempt can return to.
+
+    On the device a layer is saved just before it is written. On the host all are saved before the pause.
+    """
 
     def __init__(self, device: torch.device, notices: Notices) -> None:
         self._device, self._notices = device, notices

@@ -33,7 +33,10 @@ Storages = dict[int, torch.Tensor]  # By the index of the blank storage in its s
 
 @dataclass(frozen=True, slots=True)
 class Shortcut:
-    """Outputs are whole storages, each named by a path from the module."""
+    """A faster stand-in for one module's post-processing.
+
+    Outputs are whole storages, each named by a path from the module.
+    """
 
     gathers: dict[Path, tuple[int, Gather]]
     constants: dict[Path, torch.Tensor]

@@ -28,6 +28,8 @@ class _Step(NamedTuple):
 
 
 class Tape(NamedTuple):
+    """Recorded PyTorch operations that can be played on other inputs."""
+
     steps: list[_Step]
     initial: dict[int, torch.Tensor]  # What the other storages that it writes held before.
 

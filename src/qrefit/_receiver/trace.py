@@ -53,7 +53,10 @@ class Watch(TorchDispatchMode):
 
 
 class Marking(Watch):
-    """Also marks uninitialized memory, so that a kernel's scratch space can be told from what derives from weights."""
+    """A `Watch` for post-processing.
+
+    Also marks uninitialized memory, so that a kernel's scratch space can be told from what derives from weights.
+    """
 
     _MARK = 0xA5
     _EMPTY = (_aten.empty, _aten.empty_like, _aten.empty_strided, _aten.new_empty)

@@ -23,6 +23,8 @@ State = Mapping[str, Any]
 
 @dataclass(frozen=True)
 class Check:
+    """One line of the self-test's result."""
+
     name: str
     passed: bool
     detail: str

@@ -38,6 +38,8 @@ LOG_LINES = 60
 
 @dataclass(frozen=True)
 class Outcome:
+    """The result of a self-test."""
+
     passed: bool
     sglang: str
     device: str

@@ -20,7 +20,10 @@ def _worth_listing(size: int) -> float:
 
 
 class SenderImage:
-    """It is sent in chunks of `chunk_bytes`. `base` is the digest of what it held before the last update, if whole."""
+    """The trainer's copy of the image.
+
+    It is sent in chunks of `chunk_bytes`. `base` is the digest of what it held before the last update, if whole.
+    """
 
     def __init__(self, manifest: Manifest, device: torch.device, chunk_bytes: int) -> None:
         self._entries, self._layout, self._chunk_bytes = manifest.entries, ImageLayout(manifest), chunk_bytes

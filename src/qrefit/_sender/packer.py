@@ -19,7 +19,10 @@ from qrefit._weights.scales import scale_for
 
 @dataclass(slots=True)
 class Bucket:
-    """Each run is an entry, its first member, their count, and the offset of their bytes in the buffer."""
+    """The runs that one message announces, and the buffer that holds them.
+
+    Each run is an entry, its first member, their count, and the offset of their bytes in the buffer.
+    """
 
     buffer: torch.Tensor
     runs: list[tuple[int, int, int, int]] = field(default_factory=list)

@@ -15,7 +15,10 @@ from qrefit._weights.handover import Handover
 
 
 class Sender:
-    """Frozen entries are passed over, unless `with_frozen` asks for a whole checkpoint. `recheck` is `Packer`'s."""
+    """Turns a trainer's weights into buckets.
+
+    Frozen entries are passed over, unless `with_frozen` asks for a whole checkpoint. `recheck` is `Packer`'s.
+    """
 
     def __init__(self, manifest: Manifest, *, with_frozen: bool = False, recheck: bool = False) -> None:
         self._recheck = recheck

@@ -14,7 +14,10 @@ _WORDS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 class Copy(NamedTuple):
-    """In bytes. Each step is a length, a stride in the source and one in the target; the last is contiguous."""
+    """One strided copy.
+
+    In bytes. Each step is a length, a stride in the source and one in the target; the last is contiguous.
+    """
 
     source: int
     target: int

@@ -12,7 +12,10 @@ from qrefit._sharded.workspace import Workspace
 
 
 class Flow:
-    """It outlives its consumer: a rank whose engines have dropped out calls `finish`, so that the others' go on."""
+    """One pass of all ranks through a plan.
+
+    It outlives its consumer: a rank whose engines have dropped out calls `finish`, so that the others' go on.
+    """
 
     def __init__(
         self, ranks: Ranks, entries: Sequence[Entry], plan: Plan, workspace: Workspace, scales: Mapping[int, float]

@@ -14,7 +14,10 @@ Spans = tuple[Span, ...]
 
 
 class Local(NamedTuple):
-    """Along each dimension, `tensor` holds the `spans` of a tensor of `shape`, one after another. None is all of it."""
+    """A rank's part of a tensor.
+
+    Along each dimension, `tensor` holds the `spans` of a tensor of `shape`, one after another. None is all of it.
+    """
 
     tensor: torch.Tensor
     shape: torch.Size

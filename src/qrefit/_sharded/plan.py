@@ -34,7 +34,10 @@ class Seam(NamedTuple):
 
 @dataclass(slots=True)
 class Round:
-    """Numbers and slices are places in the workspace. Peers are the keys of the dictionaries."""
+    """One rank's work on a part of a bucket.
+
+    Numbers and slices are places in the workspace. Peers are the keys of the dictionaries.
+    """
 
     packs: list[tuple[int, Fragment, int]] = field(default_factory=list)
     seams_out: dict[int, slice] = field(default_factory=dict)
@@ -90,7 +93,10 @@ def _lay_out(index: Index, size: int) -> list[list[BucketRun]]:
 
 
 class Plan:
-    """`layouts` has every rank's shards. A workspace takes `room` bytes, unless a single row of blocks needs more."""
+    """One rank's rounds for every bucket.
+
+    `layouts` has every rank's shards. A workspace takes `room` bytes, unless a single row of blocks needs more.
+    """
 
     def __init__(
         self, index: Index, layouts: Sequence[Layout], rank: int, receivers: Sequence[int], size: int, room: int

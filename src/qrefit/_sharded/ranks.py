@@ -35,7 +35,7 @@ class Failure(NamedTuple):
 
 
 class Halted(QrefitError):
-    """Raised on all ranks at the same point. `kind` is what the caller should get."""
+    """A failure of one or more ranks. Raised on all ranks at the same point. `kind` is what the caller should get."""
 
     def __init__(self, text: str, kind: type[BaseException] = SyncError) -> None:
         super().__init__(text)
@@ -60,7 +60,10 @@ def _device_of(group: Any) -> torch.device:
 
 
 class Ranks:
-    """Ranks are counted within the group, except in messages, which give the global ones."""
+    """A trainer's process group, as one of its ranks sees it.
+
+    Ranks are counted within the group, except in messages, which give the global ones.
+    """
 
     def __init__(self, group: Any) -> None:
         if not dist.is_available() or not isinstance(group, dist.ProcessGroup):

@@ -20,7 +20,10 @@ from qrefit._weights.ties import still_tied
 
 
 class Reading:
-    """Making one involves no other rank. It gives `handover` the activation scales, which must not renew them."""
+    """A rank's weights as named local shards.
+
+    Making one involves no other rank. It gives `handover` the activation scales, which must not renew them.
+    """
 
     def __init__(self, handover: Handover) -> None:
         weights = handover.weights

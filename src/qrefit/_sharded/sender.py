@@ -21,7 +21,9 @@ from qrefit._weights.handover import Handover
 
 
 class ShardedSender(Sender):
-    """`receivers` are the ranks that get buckets. All ranks must give the same arguments.
+    """A sender for weights that are spread over ranks.
+
+    `receivers` are the ranks that get buckets. All ranks must give the same arguments.
 
     Twice `bucket_bytes` is shared out: 3/4 of it to each of the transport's two buffers, 3/8 to the workspace, and the
     last 1/8 to the kernels' copies of strided tiles.

@@ -22,7 +22,10 @@ class Fragment(NamedTuple):
 
 
 class Tile(NamedTuple):
-    """With several fragments it is a *seam*: blocks that a shard boundary cuts, whose values travel to the owner."""
+    """A box of whole blocks that one rank quantizes.
+
+    With several fragments it is a *seam*: blocks that a shard boundary cuts, whose values travel to the owner.
+    """
 
     entry: int
     box: Box

@@ -17,7 +17,10 @@ from qrefit._sharded.shards import Box, Shard, Sources, extent, within
 
 
 class Workspace:
-    """`memory` and `amax` are on the group's device. Shards that are elsewhere are quantized where they are."""
+    """The memory in which a rank packs and quantizes its tiles.
+
+    `memory` and `amax` are on the group's device. Shards that are elsewhere are quantized where they are.
+    """
 
     def __init__(self, index: Index, shards: Sequence[Shard], size: int, device: torch.device) -> None:
         self._entries = entries = index.manifest.entries

@@ -11,7 +11,10 @@ Ranks = Callable[..., list[Message]]
 
 
 class Images:
-    """`digest` names the last committed image, while the ranks hold it or can restore it."""
+    """The coordinator's record of the image that its ranks hold.
+
+    `digest` names the last committed image, while the ranks hold it or can restore it.
+    """
 
     def __init__(self, ranks: Ranks) -> None:
         self._ranks = ranks

@@ -13,7 +13,10 @@ from qrefit._transport.wire import Message, Payload
 
 
 class Keeper:
-    """The first rank of each host owns the image and writes it. The host's other ranks open it."""
+    """A rank's hold on the image.
+
+    The first rank of each host owns the image and writes it. The host's other ranks open it.
+    """
 
     def __init__(self, receiver: Receiver, rank_id: str) -> None:
         self._receiver, self._id = receiver, rank_id

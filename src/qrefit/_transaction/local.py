@@ -16,7 +16,10 @@ _POLL_SECONDS = 0.02
 
 
 class LocalEngine:
-    """Both the coordinator's host and a link's endpoint. `loaded` is false if the engine has no real weights yet."""
+    """An engine in the trainer's process.
+
+    Both the coordinator's host and a link's endpoint. `loaded` is false if the engine has no real weights yet.
+    """
 
     name = "the embedded engine"
 

@@ -27,7 +27,10 @@ _MAX_OPENED = 2
 
 
 class Rank:
-    """`flush` drops the caches that depend on weights, and raises if it cannot."""
+    """One process of an engine, which carries out the coordinator's steps.
+
+    `flush` drops the caches that depend on weights, and raises if it cannot.
+    """
 
     def __init__(self, receiver: Receiver, flush: Callable[[], None]) -> None:
         self.receiver = receiver

@@ -19,7 +19,10 @@ _KEEPALIVE = {"TCP_KEEPIDLE": 30, "TCP_KEEPINTVL": 10, "TCP_KEEPCNT": 3}
 
 
 class HttpEndpoint:
-    """Keeps its connections open. Proxy settings are not used: weights go straight to the engine."""
+    """An engine behind a URL.
+
+    Keeps its connections open. Proxy settings are not used: weights go straight to the engine.
+    """
 
     def __init__(self, url: str, api_key: str | None, lease: float) -> None:
         self._connect_seconds = min(_CONNECT_SECONDS, lease / 2)  # `sever` cannot end a wait for a connection.

@@ -24,6 +24,8 @@ TYPES = {
 
 
 class Tuning(NamedTuple):
+    """How a kernel is launched."""
+
     size: int  # Elements in a tile.
     warps: int
 

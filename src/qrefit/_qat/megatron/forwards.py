@@ -68,7 +68,7 @@ class Forward(ABC):
 
 
 class LinearForward(Forward):
-    """For a linear, or a group of them, that multiplies its first argument."""
+    """A forward pass under QAT. For a linear, or a group of them, that multiplies its first argument."""
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         x = args[0] if args else kwargs.pop("input_" if "input_" in kwargs else "x")
@@ -78,7 +78,10 @@ class LinearForward(Forward):
 
 
 class UnfusedForward(Forward):
-    """For a column-parallel linear that normalizes its input first, or of which only some rows are quantized."""
+    """A forward pass under QAT, in separate steps.
+
+    For a column-parallel linear that normalizes its input first, or of which only some rows are quantized.
+    """
 
     def forward(self, x: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor | None]:
         projection = self.projections[0]
@@ -98,7 +101,9 @@ class UnfusedForward(Forward):
 
 
 class ExpertsForward(Forward):
-    """For the module that holds a rank's routed experts. Its projections are those whose weights it has itself.
+    """A forward pass under QAT.
+
+    For the module that holds a rank's routed experts. Its projections are those whose weights it has itself.
 
     Megatron weights a token by its routing probability before the down projection, and engines do so after it. That
     matters once the projection's input is rounded.

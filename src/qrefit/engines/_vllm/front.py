@@ -38,7 +38,10 @@ class Client(Protocol):
 
 
 class Front:
-    """Make it on the event loop. New requests wait here during a sync, where vLLM's own pause would reject them."""
+    """The coordinator's host in vLLM's API server.
+
+    Make it on the event loop. New requests wait here during a sync, where vLLM's own pause would reject them.
+    """
 
     def __init__(self, client: Client) -> None:
         self._client = client

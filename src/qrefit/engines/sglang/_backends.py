@@ -46,6 +46,8 @@ class Case:
 
 @dataclass(frozen=True)
 class Offer:
+    """The back ends that can serve one kind of layer, and the argument that chooses among them."""
+
     argument: str
     refittable: tuple[str, ...]
     default: str | None = None  # None leaves the choice to SGLang.
@@ -168,6 +170,8 @@ OFFERS: dict[tuple[str, str | None], Callable[[Case], Offer]] = {
 
 @dataclass(frozen=True)
 class Backends:
+    """The back ends that were chosen, and what follows from them."""
+
     arguments: dict[str, Any]
     mxfp8_as_fp8: bool
     weight_only: tuple[str, ...]

@@ -17,6 +17,8 @@ KEY = "qrefit"
 
 @dataclass(frozen=True)
 class Settings:
+    """What `launch_args` has decided for an engine."""
+
     recipe: Recipe  # The effective one.
     digest: str  # Of the manifest that the launcher resolved.
     mxfp8_as_fp8: bool = False  # MXFP8 is served as 1x32 block FP8, with float32 scales.

@@ -17,6 +17,8 @@ BLACKWELL = (10, 0)
 
 @dataclass(frozen=True)
 class Target:
+    """One version of SGLang on one kind of GPU."""
+
     version: str  # One of VERSIONS.
     capability: tuple[int, int] | None  # None on a CPU.
     deep_gemm: bool  # Whether SGLang will have it.

@@ -11,6 +11,8 @@ from qrefit._errors import RecipeError
 
 
 class Feature(NamedTuple):
+    """Something that SGLang can do, and under which a refit would not be whole."""
+
     name: str
     reason: str
     harmless: Mapping[str, tuple[Any, ...]]  # Each of its arguments, with the values that leave it off. So does None.

@@ -39,6 +39,8 @@ class Memory:
 
 
 class Server(_internals.stock_server()):  # type: ignore[misc]
+    """verl's SGLang server, launched for qrefit."""
+
     _key: str | None = None
 
     async def launch_server(self, master_address: str | None = None, master_port: int | None = None) -> None:

@@ -9,6 +9,8 @@ from qrefit.engines.sglang._plugin.front import front_of
 
 
 class EngineEndpoint:
+    """A link's way to an `sglang.Engine` in this process."""
+
     name = "the SGLang engine"
 
     def __init__(self, engine: Any) -> None:

@@ -38,7 +38,10 @@ def _concerns_weights(request: Any) -> bool:
 
 
 class Front:
-    """Its pause is its own: it neither lifts a user's `pause_generation`, nor can be lifted by one."""
+    """The coordinator's host in SGLang's tokenizer manager.
+
+    Its pause is its own: it neither lifts a user's `pause_generation`, nor can be lifted by one.
+    """
 
     def __init__(self, tokenizer: Any, server_args: Any, settings: Settings) -> None:
         self._tokenizer, self._settings = tokenizer, settings
