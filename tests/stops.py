@@ -32,6 +32,7 @@ MODES = {
     "shm": ({"transport": "shm"}, ["begin", "attach", *_PAUSED]),
     "bytes": ({"transport": "bytes"}, ["begin", *_PAUSED]),
     "broadcast": ({"transport": "broadcast"}, ["begin", "join", "receive", "receive+1", *_PAUSED]),
+    "block": ({"transport": "shm", "on_failure": "block"}, ["suspend", "bucket", "bucket+1", "vote", "proceed"]),
     "delta": (
         {"delta": True},
         ["image_open", "begin", "chunk", "chunk+1", "image_seal", "image_rebuild", "vote", "end"],
@@ -134,13 +135,13 @@ class Trainer:
 
 
 @contextlib.contextmanager
-def _requests(target, may_fail):
+def _requests(request, may_fail):
     over = threading.Event()
 
     def client():
         while not over.wait(0.05):
             with contextlib.suppress(*((OSError, HTTPException) if may_fail else ())):
-                target.request()
+                request()
 
     with ThreadPoolExecutor(1) as pool:
         running = pool.submit(client)
@@ -186,7 +187,13 @@ def run(case, target, trainer, others=(), restart=True):
     strikes.arm(target.folder, op, skip=int(skip or 0), rank=rank, pid=pid, signal=number)
     engine_dies = action == "kill" and victim != "trainer"
 
-    with _requests(target, may_fail=engine_dies):
+    def request():
+        """The version that is served. Without a rollback copy the engine may serve none."""
+        with contextlib.suppress(*[qrefit.EngineBlocked] * (mode == "block")):
+            return target.request()
+        return None
+
+    with _requests(request, may_fail=engine_dies):
         try:
             trainer.order("sync", target.checkpoints[1], new)
             struck = _await_strike(target.folder)
@@ -194,7 +201,7 @@ def run(case, target, trainer, others=(), restart=True):
                 time.sleep(LEASE / 6)
                 _continue(pid)
             if victim == "trainer" and action != "nap":
-                target.request()  # It is held until the lease ends, if the engine was paused.
+                request()  # It is held until the lease ends, if the engine was paused.
                 waited = time.time() - struck
                 if action == "stop":
                     time.sleep(max(0, 1.2 * LEASE - waited))
@@ -218,7 +225,7 @@ def run(case, target, trainer, others=(), restart=True):
         assert [(each.name, each.state, each.version) for each in healthy] == [(url, "serving", new) for url in others]
     if engine_dies and not restart:
         return waited
-    served = target.request()
+    served = request()
     if engine_dies:
         assert served == 0
     elif isinstance(outcome, qrefit.SyncReport):
@@ -226,7 +233,7 @@ def run(case, target, trainer, others=(), restart=True):
     elif outcome is not None and (told := outcome.engines[0].version) is not None:
         assert served == told
     else:  # Only a commit that had reached the engine can still have gone through.
-        assert served == old or (served == new and victim != "rank")
+        assert served in (old, None) or (served == new and victim != "rank")
 
     if outcome is None:
         trainer.restart()

@@ -36,10 +36,12 @@ def healthy():
 
 
 def _cases():
-    """Each action on each victim runs always, at a step that the seed picks. All the others are a sweep."""
+    """Each action on each victim runs always, at a step that the seed picks, and each mode too. The rest is a sweep."""
     cases, always = stops.all_cases(), {}
     for case in random.Random(0).sample(cases, len(cases)):
         always.setdefault((case.victim, case.action), case)
+        if case.step in ("bucket+1", "chunk+1") and case.action == "stop":  # Half a model has been written.
+            always.setdefault(case.mode, case)
     return [pytest.param(case, marks=() if case in always.values() else pytest.mark.sweep) for case in cases]
 
 

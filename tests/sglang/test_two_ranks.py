@@ -79,7 +79,8 @@ def test_a_fault_on_one_rank_rolls_both_back(checkpoints, tmp_path, ep_size):
 @pytest.mark.sweep
 def test_a_signal_at_each_step_of_a_sync(checkpoints, tmp_path):
     folders = checkpoints("qwen3_moe")
-    cases = [case for case in stops.all_cases() if (case.victim, case.action) == ("rank", "stop")]
+    modes = ["shm", "bytes", "broadcast", "delta"]
+    cases = [case for case in stops.all_cases(modes) if (case.victim, case.action) == ("rank", "stop")]
     cases += [case for case in stops.all_cases(["broadcast"]) if case.victim != "rank" and case.action == "stop"]
     with _two_ranks(folders[0], tmp_path) as server:
         _send_signals(server.wait(), folders, [*cases, stops.Case("front", "kill", "bucket+1")])

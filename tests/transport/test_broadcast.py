@@ -4,6 +4,7 @@ import signal
 import time
 
 import pytest
+import torch
 
 import qrefit
 from qrefit import _kernels
@@ -71,3 +72,16 @@ def test_a_replica_is_killed_in_mid_sync_and_comes_back(start, monkeypatch, vict
         link.remove(late)
         link.sync(refit.weights(0))
         assert holds(late, 1) and holds(urls[victim], 0)
+
+
+def test_the_store_listens_where_remote_engines_reach_it_whichever_comes_first(monkeypatch):
+    class Listening(Exception):
+        pass
+
+    def listen(address, family):
+        raise Listening(address[0])
+
+    monkeypatch.setattr(broadcast, "_address_towards", {"localhost": "127.0.0.1", "far": "192.0.2.7"}.get)
+    monkeypatch.setattr(broadcast.socket, "create_server", listen)
+    with pytest.raises(Listening, match=r"192\.0\.2\.7"):
+        broadcast.Root(["localhost", "far"], torch.empty(1), 3, 1)

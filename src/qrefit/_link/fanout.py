@@ -26,8 +26,8 @@ class Fanout:
     def _form(self, members: list[Replica], bucket: Bucket) -> None:
         self.close()
         sizes = [len(replica.hello["ranks"]) for replica in members]
-        host = urlsplit(members[0].endpoint.name).hostname or "127.0.0.1"
-        self._root, self._members = Root(host, bucket.buffer, 1 + sum(sizes), self._timeout), members
+        hosts = [urlsplit(replica.endpoint.name).hostname or "127.0.0.1" for replica in members]
+        self._root, self._members = Root(hosts, bucket.buffer, 1 + sum(sizes), self._timeout), members
         offers = ({"op": "join", "first": 1 + sum(sizes[:index]), **self._root.offer} for index in range(len(sizes)))
         self._together([replica.ask(offer) for replica, offer in zip(members, offers, strict=True)], None)
         for replica in members:

@@ -5,10 +5,11 @@ The group is known to no default group, so it can be given up and formed again w
 
 import concurrent.futures
 import contextlib
+import ipaddress
 import os
 import secrets
 import socket
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from datetime import timedelta
 from typing import Any, TypeVar
 
@@ -117,11 +118,12 @@ class _Group:
 
 
 class Root(_Group):
-    """The trainer's end. Its store listens only on the address that leads to `engine_host`."""
+    """The trainer's end. Its store listens only on the address that leads to the engines."""
 
-    def __init__(self, engine_host: str, buffer: torch.Tensor, world: int, timeout: float) -> None:
+    def __init__(self, engine_hosts: Sequence[str], buffer: torch.Tensor, world: int, timeout: float) -> None:
         super().__init__(timeout)
-        address = _address_towards(engine_host)
+        # An engine on this host reaches any of its addresses, and one on another host none that is loopback.
+        address = min(map(_address_towards, engine_hosts), key=lambda each: ipaddress.ip_address(each).is_loopback)
         listener = socket.create_server((address, 0), family=socket.AF_INET6 if ":" in address else socket.AF_INET)
         port, self.token = listener.getsockname()[1], secrets.token_hex(16)
         self.offer = {"token": self.token, "address": address, "port": port, "world": world, "timeout": timeout}
