@@ -18,7 +18,7 @@ def swap_gate_and_up(model):
 def another_activation(model):
     for name, module in list(model.named_modules()):
         for attribute in ("act_fn", "activation_fn", "activation"):
-            if hasattr(module, attribute) and "visual" not in name:
+            if callable(getattr(module, attribute, None)) and "visual" not in name:
                 is_gelu = "gelu" in type(getattr(module, attribute)).__name__.lower()
                 setattr(module, attribute, ACT2FN["silu" if is_gelu else "gelu"])
 

@@ -39,6 +39,11 @@ def test_windows_1252_is_read_with_a_warning(tmp_path):
         assert read(tmp_path, "p.txt", PLAIN.encode("cp1252")) == TEXTS
 
 
+def test_a_file_in_another_encoding_is_refused(tmp_path):
+    with pytest.raises(QrefitError, match="Save the prompts as UTF-8"):
+        read(tmp_path, "p.txt", "これは質問です。".encode("shift_jis"))
+
+
 def test_every_kind_of_record(tmp_path):
     question = {"role": "user", "content": "Why?"}
     records = ["a\u2028b", {"question": "q", "text": "q and its answer"}, {"input_ids": [4, 5]}, {"prompt": [question]}]

@@ -46,13 +46,15 @@ def test_a_late_copy_follows_its_weights_at_its_address(derive, monkeypatch):
         assert link.verify(refit.weights(1)) == ["model.layers.1.mlp.kept.0"]
 
 
-def test_a_copy_that_appears_between_two_syncs_is_followed():
+@pytest.mark.parametrize("placeholder", [None, torch.empty(0)], ids=["none", "empty"])
+def test_a_copy_that_appears_between_two_syncs_is_followed(placeholder):
     engine = refit.engine()
     gate = engine._model.model.layers[1].mlp.gate
+    gate.register_buffer("wide", placeholder, persistent=False)
+    gate.scratch = torch.zeros_like(gate.weight)
     with qrefit.connect(engine) as link:
         link.sync(refit.weights(1))
         gate.register_buffer("wide", gate.weight.float(), persistent=False)
-        gate.scratch = torch.zeros_like(gate.weight)
         link.sync(refit.weights(0))
     assert torch.equal(gate.wide, refit.weights(0)[ROUTER].float())
     assert not gate.scratch.any()

@@ -33,6 +33,7 @@ def main(first, second):
         return engine.generate(input_ids=[3, 4, 5], sampling_params=sampling, **options)
 
     with qrefit.connect(engine, lease_seconds=LEASE) as link:
+        assert signal.getsignal(signal.SIGTERM) is not signal.SIG_DFL  # SGLang's, as after a first request.
         before, stream = generate()["output_ids"], generate(30, stream=True)
         next(stream)
         link.sync(Checkpoint(second))

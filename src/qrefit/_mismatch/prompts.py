@@ -89,7 +89,7 @@ def _text(file: Path) -> str:
     if len(data) > MAX_BYTES:
         raise QrefitError(f"{file} is over {MAX_BYTES >> 20} MiB. A few hundred prompts are enough: keep its head.")
     text, encoding = decode(data)
-    if "\0" in text:
+    if encoding is None or "\0" in text:
         raise QrefitError(f"{file} is not text. Save the prompts as UTF-8 text or JSON Lines.")
     if not encoding.startswith("utf"):
         warnings.warn(f"{file} is not UTF-8, and is read as {encoding.capitalize()}.", stacklevel=3)

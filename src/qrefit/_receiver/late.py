@@ -43,20 +43,26 @@ class LateTensors:
         self._modules = modules
         self._seen = set(early)
         self._searched: list[type] = []
+        self._placeholders: list[Path] = []  # Empty tensors, which a late one may replace.
         self._pieces: dict[Path, list[_Piece]] = {}
 
     def find(self, written: Collection[int]) -> None:
         """Call before the first write. `written` are the addresses of the storages that a sync writes."""
-        if (kinds := self._kinds()) == self._searched:
+        kinds = self._kinds()
+        if kinds == self._searched and not any(has_bytes(fetch(self._modules[p[0]], p)) for p in self._placeholders):
             return
+        self._searched, self._placeholders = [], []
         for path, tensor in self._unseen():
+            if not has_bytes(tensor):
+                self._placeholders.append(path)
+                continue
             if tensor.is_floating_point() and address(tensor) not in written:
                 self._explain(path, tensor, written)
             self._seen.add(path)
         self._searched = kinds
 
     def _kinds(self) -> list[type]:
-        """The type of all that the modules hold. While these stay the same, there is no new tensor to look for.
+        """The type of all that the modules hold. While these stay the same, only a placeholder can be new.
 
         Every sync asks while the engine is paused, so no loop here runs in Python.
         """
@@ -100,7 +106,8 @@ class LateTensors:
                     held = [((name, key), value)]
                 else:
                     continue
-                yield from ((path, item) for path, item in held if path not in self._seen and has_bytes(item))
+                tensors = ((path, item) for path, item in held if isinstance(item, torch.Tensor))
+                yield from ((path, item) for path, item in tensors if path not in self._seen)
 
     def _near(self, name: str, tensor: torch.Tensor) -> Iterator[_Piece]:
         """The parameters under the module's parent that the tensor has room for."""

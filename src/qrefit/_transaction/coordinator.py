@@ -153,14 +153,14 @@ class Coordinator:
         """A payload that lies in the inbox stays there, and the message says where."""
         if (place := self.inbox.place_of(payload)) is None:
             return message, payload
-        if self.inbox.offer is not None:
+        if place.offer is not None:
             try:
-                self._ranks({"op": "inbox", **self.inbox.offer})
+                self._ranks({"op": "inbox", **place.offer})
             except SyncError as error:
-                self.inbox.give_up(error)
+                self.inbox.opened(place, error)
                 return message, payload
-            self.inbox.opened()
-        return message | {"inbox": place}, b""
+            self.inbox.opened(place)
+        return message | {"inbox": (place.token, place.start, place.stop)}, b""
 
     def _ranks(self, message: Message, payload: Any = b"") -> list[Message]:
         if isinstance(payload, memoryview):

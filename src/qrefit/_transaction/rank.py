@@ -37,7 +37,7 @@ class Rank:
         self._flush = flush
         self._opened: dict[str, Opened | Member] = {}
         self._id = uuid.uuid4().hex
-        self._inbox = memoryview(b"")
+        self._inbox: dict[str, memoryview] = {}  # The one that is open, by its token.
         self._pulse: Address | None = None
         self._keeper = Keeper(receiver, self._id)
 
@@ -46,7 +46,7 @@ class Rank:
         try:
             op, on_image = message["op"].removeprefix("image_"), message["op"].startswith("image_")
             if "inbox" in message:
-                payload = self._inbox[slice(*message["inbox"])]
+                payload = self._from_inbox(*message["inbox"])
             step = getattr(self._keeper, op) if on_image else getattr(self, f"_on_{op}")
             with torch.inference_mode(False):
                 reply: Message = step(message, payload) if op in ("bucket", "chunk") else step(message)
@@ -85,8 +85,13 @@ class Rank:
         return self._open(message, lambda: Opened(message, self.receiver.device))
 
     def _on_inbox(self, message: Message) -> Message:
-        self._inbox = Opened(message, self.receiver.device).tensors[0].numpy().data
+        self._inbox = {message["token"]: Opened(message, self.receiver.device).tensors[0].numpy().data}
         return {}
+
+    def _from_inbox(self, token: str, start: int, stop: int) -> memoryview:
+        if token not in self._inbox:
+            raise SyncError("This rank does not have the front end's inbox open.")
+        return self._inbox[token][start:stop]
 
     def _on_join(self, message: Message) -> Message:
         rank = message["first"] + message["ids"].index(self._id)

@@ -38,7 +38,6 @@ class _Frame:
         self._head = b""
         self._room: memoryview | None = None
         self._length = 0
-        self._is_lent = False
 
     def add(self, chunk: bytes) -> None:
         if self._room is None:
@@ -47,7 +46,6 @@ class _Frame:
                 return
             size = frame_size(chunk[:HEADER_BYTES], self._max_payload)
             self._room = self._inbox.lend(size)
-            self._is_lent = self._room is not None
             if self._room is None:
                 self._room = np.empty(size, np.uint8).data
         if self._length + len(chunk) > len(self._room):
@@ -59,8 +57,8 @@ class _Frame:
         return self._head if self._room is None else self._room[: self._length]
 
     def close(self) -> None:
-        if self._is_lent:
-            self._inbox.take_back()
+        if self._room is not None:
+            self._inbox.take_back(self._room)
 
 
 async def respond(request: Any, coordinator: Any, keys: Sequence[str], *, open_to_all: bool = False) -> Any:

@@ -5,6 +5,7 @@ from typing import Any
 
 from qrefit._errors import SyncError
 from qrefit._transport.wire import Message, Payload
+from qrefit.engines.sglang._plugin import internals
 from qrefit.engines.sglang._plugin.front import front_of
 
 
@@ -22,6 +23,9 @@ class EngineEndpoint:
                 "sglang.Engine(**launch_args(...)), with qrefit installed and not left out of SGLANG_PLUGINS."
             )
         self._front = front
+        idle = not engine.loop.is_running() and asyncio._get_running_loop() is None
+        if idle and engine.tokenizer_manager.event_loop is None:
+            engine.loop.run_until_complete(internals.start_listening(engine.tokenizer_manager))
 
     def check_thread(self, background: bool = False) -> None:
         """A link's calls block, so they must not be made on the loop that has to answer them."""

@@ -166,6 +166,11 @@ def rank_reply(text: str) -> Any:
 # In the tokenizer's process.
 
 
+async def start_listening(tokenizer: Any) -> None:
+    """What an engine's first request does. SGLang installs its signal handlers only if that is on the main thread."""
+    tokenizer.auto_create_handle_loop()
+
+
 async def ask_ranks(tokenizer: Any, parts: list[bytes]) -> str:
     """Uses the channel of tensor updates, behind the locks that its route takes. No rank unpickles the parts."""
     tokenizer.auto_create_handle_loop()
