@@ -75,7 +75,7 @@ def follow(config, format, folder, flags):
             with warnings.catch_warnings(record=True) as caught:
                 warnings.simplefilter("always")
                 reports.append(link.check(b))
-            if config["num_hidden_layers"] > 2:  # Rounding changes its routing so much that faults drown.
+            if config.get("num_hidden_layers", 2) > 2:  # Rounding changes its routing so much that faults drown.
                 assert any("can tell little" in str(each.message) for each in caught)
                 return reports[-1], []
             faults = [wrong_models.swap_gate_and_up, wrong_models.another_activation]
