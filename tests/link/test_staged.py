@@ -245,6 +245,7 @@ def tensor_bytes():
     return sum({storage.data_ptr(): storage.nbytes() for storage in storages if storage.device.type == "cpu"}.values())
 
 
+@pytest.mark.sweep
 def test_a_thousand_steps_with_random_faults_end_equal_to_a_cold_load(tmp_path):
     shape, recipe, chance = Shape(2, 2, 32, 64), qrefit.Recipe(linear="mxfp8", moe="nvfp4"), random.Random(0)
     weights = shape.weights(torch.device("cpu"), stacked=False)

@@ -12,6 +12,7 @@ def test_the_first_number_is_the_answer(answer, score):
 
 
 @pytest.mark.pretrained
+@pytest.mark.sweep
 def test_the_rollout_stays_near_the_trainer_across_a_sync():
     example = runpy.run_path(EXAMPLE)
     steps = list(example["train"](*example["RUNS"]["fp4-qat"], steps=2, seed=0))

@@ -3,6 +3,7 @@
 import json
 import time
 
+import pytest
 import transformers
 from typer.testing import CliRunner
 
@@ -19,10 +20,11 @@ def qrefit(*arguments, **environment):
     return CliRunner().invoke(app, list(map(str, arguments)), env=environment, catch_exceptions=False)
 
 
-def test_selftest_passes(tmp_path):
+@pytest.mark.parametrize("shrunken", [pytest.param(False, marks=pytest.mark.sweep) if OLD else True])
+def test_selftest_passes(shrunken, tmp_path):
     """One version runs the default model, and the other a shrunken copy of a larger one."""
     transformers.Qwen3MoeConfig(**DEEP, architectures=["Qwen3MoeForCausalLM"]).save_pretrained(tmp_path)
-    model = [] if OLD else ["--model", tmp_path]
+    model = ["--model", tmp_path] if shrunken else []
     result = qrefit("selftest", *model, *FORMATS, "--syncs", "5", "--json", "--device", "cpu", QREFIT_TEST_FORK="1")
     assert result.exit_code == 0, result.output
     outcome = json.loads(result.stdout)

@@ -19,7 +19,12 @@ def follow(family, format, folder):
     )
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+def _case(family):
+    """On 0.5.12 every run has the two that qrefit mends there."""
+    return pytest.param(family, marks=pytest.mark.sweep if OLD and family not in ("llama", "glm4_moe") else ())
+
+
+@pytest.mark.parametrize("family", [_case(family) for family in FAMILIES])
 def test_the_engine_computes_the_model_of_transformers(family, tmp_path):
     with in_process.children() as run:
         report, missed = run(follow, family, "mxfp4" if family in IN_MXFP4 else "bf16", tmp_path)

@@ -332,6 +332,7 @@ def test_many_syncs_leave_memory_and_handles_flat(server, weights):
     assert after["open_files"] <= before["open_files"] and after["rss_bytes"] < before["rss_bytes"] + (30 << 20)
 
 
+@pytest.mark.sweep
 def test_push_and_verify_from_a_shell(server, cold, folders):
     def run(command):
         main = "from qrefit._cli import main; main()"
