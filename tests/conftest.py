@@ -1,3 +1,4 @@
+import functools
 import os
 
 import pytest
@@ -23,3 +24,17 @@ def pytest_collection_modifyitems(items):
             item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))
         if item.get_closest_marker("pretrained") and os.environ.get("HF_HUB_OFFLINE", "").lower() in ("1", "true"):
             item.add_marker(pytest.mark.skip(reason="needs the model hub, and HF_HUB_OFFLINE is set"))
+
+
+@pytest.fixture(scope="session")
+def folder_of(tmp_path_factory):
+    """The checkpoint of `tiny_model(family)`."""
+    from tests.tiny_models import tiny_model  # Most tests need no transformers.
+
+    @functools.cache
+    def saved(family):
+        folder = tmp_path_factory.mktemp(family)
+        tiny_model(family).save_pretrained(folder)
+        return folder
+
+    return saved

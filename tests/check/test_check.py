@@ -1,7 +1,6 @@
 """`link.check` passes a right engine in every format, and fails each kind of wrong one."""
 
 import copy
-import functools
 import math
 
 import peft
@@ -28,17 +27,11 @@ FAULTS = [wrong_models.swap_gate_and_up, wrong_models.another_activation, wrong_
 
 
 @pytest.fixture(scope="module")
-def start(tmp_path_factory):
+def start(folder_of):
     """`start(recipe, family)` gives a new engine, and the model that it was loaded from."""
 
-    @functools.cache
-    def folder(family):
-        path = tmp_path_factory.mktemp(family)
-        tiny_model(family).save_pretrained(path)
-        return path
-
     def start(recipe, family="qwen3_moe"):
-        return qrefit.EmbeddedEngine(folder(family), RECIPES[recipe], device="cpu"), tiny_model(family)
+        return qrefit.EmbeddedEngine(folder_of(family), RECIPES[recipe], device="cpu"), tiny_model(family)
 
     return start
 

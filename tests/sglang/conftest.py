@@ -30,3 +30,12 @@ def checkpoints(tmp_path_factory):
         return folders
 
     return save
+
+
+@pytest.fixture(scope="module")
+def run():
+    """`run(function, *args)` calls it in a fresh fork."""
+    from tests.sglang import in_process
+
+    with in_process.children() as run:
+        yield run

@@ -48,12 +48,6 @@ NOT_BUILT = {
 }
 
 
-@pytest.fixture(scope="module")
-def run():
-    with in_process.children() as run:
-        yield run
-
-
 def check_after_a_sync(kind, folder):
     import sglang
 

@@ -47,12 +47,6 @@ def quantized_modules(arguments, capability):
 
 
 @pytest.fixture(scope="module")
-def run():
-    with in_process.children() as run:
-        yield run
-
-
-@pytest.fixture(scope="module")
 def options():
     from sglang.srt.server_args import ServerArgs
 

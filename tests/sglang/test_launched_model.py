@@ -3,19 +3,11 @@
 import os
 import shutil
 
-import pytest
-
 import qrefit
 from qrefit import Recipe
 from qrefit._weights import Checkpoint
 from qrefit.engines.sglang import launch_args
 from tests.sglang import in_process, tiny_models
-
-
-@pytest.fixture(scope="module")
-def run():
-    with in_process.children() as run:
-        yield run
 
 
 def from_the_hubs_cache(cache, recipe, folder):

@@ -117,12 +117,6 @@ def stock(arguments, folder):
     return {key: value for key, value in arguments.items() if key not in ours} | {"model_path": str(folder)}
 
 
-@pytest.fixture(scope="module")
-def run():
-    with in_process.children() as run:
-        yield run
-
-
 @pytest.mark.parametrize("case", CASES.values(), ids=CASES)
 def test_refits_equal_cold_loads(case, run, checkpoints, tmp_path):
     a, b = checkpoints(case.family)

@@ -90,12 +90,6 @@ def start_stock(folder, capability):
     return dequantized(in_process.load_runner(arguments, capability).model)
 
 
-@pytest.fixture(scope="module")
-def run():
-    with in_process.children() as run:
-        yield run
-
-
 @pytest.mark.parametrize(("family", "format"), CASES)
 def test_every_matrix_arrives_with_its_scales(family, format, run, checkpoints):
     a, b = checkpoints(family)

@@ -15,12 +15,6 @@ def first_layer(folder):
     return {name: (str(weight.dtype), weight.float().tolist()) for name, weight in found.items() if "conv" not in name}
 
 
-@pytest.fixture(scope="module")
-def run():
-    with in_process.children() as run:
-        yield run
-
-
 # Granite's experts are renamed on saving. In the other two SGLang's module names are not the checkpoint's.
 @pytest.mark.parametrize("family", ["granite_moe", "mixtral", "qwen3_5_moe"])
 def test_experts_arrive_quantized_and_dense_layers_do_not(family, run, tmp_path):

@@ -17,12 +17,6 @@ from tests.sglang.harness import OLD
 HOPPER = (9, 0)
 
 
-@pytest.fixture(scope="module")
-def run():
-    with in_process.children() as run:
-        yield run
-
-
 def sync(engine, folder):
     with qrefit.connect(engine) as link, warnings.catch_warnings(action="ignore"):
         link.sync(load_file(folder / "model.safetensors"))

@@ -7,7 +7,6 @@ from dataclasses import dataclass
 import torch
 
 from qrefit._errors import QrefitError
-from qrefit._manifest import Manifest
 from qrefit._recipe import Recipe
 from qrefit._transaction.scores import TOP, Position
 from qrefit._transport.wire import Message
@@ -37,9 +36,9 @@ class Rollout:
 
 
 def roll_out(
-    name: str, call: Callable[[Message], Message], hello: Message, manifest: Manifest, prompts: list[list[int]]
+    name: str, call: Callable[[Message], Message], recipe: Recipe, weight_only: frozenset[str], prompts: list[list[int]]
 ) -> Rollout:
-    """`call` sends the engine a `score` message with these fields. `hello` and `manifest` are from its handshake."""
+    """`call` sends the engine a `score` message with these fields."""
     decoded = call({"prompts": prompts, "steps": STEPS})
     decoding = [_scored(name, positions, STEPS) for positions in decoded["scores"]]
     sequences = [prompt + each.tokens[:, 0].tolist() for prompt, each in zip(prompts, decoding, strict=True)]
@@ -47,8 +46,7 @@ def roll_out(
     if filled["version"] != decoded["version"]:
         raise QrefitError(f"{name} was refitted during the check. Check again once no other link syncs it.")
     prefill = [_scored(name, each, len(tokens) - 1) for each, tokens in zip(filled["scores"], sequences, strict=True)]
-    weight_only = frozenset(hello.get("weight_only", ()) if manifest.kernels is None else ())
-    return Rollout(name, decoded["version"], manifest.served_recipe, weight_only, sequences, decoding, prefill)
+    return Rollout(name, decoded["version"], recipe, weight_only, sequences, decoding, prefill)
 
 
 def _scored(name: str, positions: list[Position], expected: int) -> Scored:

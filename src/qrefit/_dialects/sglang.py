@@ -4,12 +4,11 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
-import torch
-
 from qrefit._dialects.compressed import BLOCKS, COMPRESSED
 from qrefit._dialects.dialect import Dialect, Layers, Spelling, Tensors
 from qrefit._dialects.modelopt import MODELOPT
 from qrefit._dialects.native import NATIVE
+from qrefit._formats.elements import power_of_two
 from qrefit._manifest import Entry, Manifest
 
 # The language models that SGLang loads as Llama. That loader drops every scale of a natively spelled checkpoint.
@@ -28,9 +27,7 @@ def _mxfp4_config(layers: Layers) -> dict[str, Any]:
 
 def _with_float_scales(spelling: Spelling, config: Callable[[Layers], dict[str, Any]]) -> Spelling:
     def tensors(entry: Entry, parts: Tensors) -> Tensors:
-        # An E8M0 byte is a float32's exponent field, but for byte 0: 2^-127 is a subnormal.
-        bits = (parts["scale"].to(torch.int32) << 23).clamp_(min=1 << 22)
-        return spelling.tensors(entry, parts | {"scale": bits.view(torch.float32)})
+        return spelling.tensors(entry, parts | {"scale": power_of_two(parts["scale"])})
 
     return Spelling(tensors, config)
 

@@ -12,7 +12,7 @@ class Job(NamedTuple):
     """A run of matrices of one shape, dtype and device. Its outputs lie side by side, matrix after matrix.
 
     `sources` is one `[count, rows, cols]` tensor with any strides, or a sequence of `[rows, cols]` ones that pass
-    `storage.all_ordinary`. A copy job's tensors may have any shape. `data`, `scale` and `global_scale` are byte offsets
+    `all_ordinary`. A copy job's tensors may have any shape. `data`, `scale` and `global_scale` are byte offsets
     into the output buffer, and multiples of 256.
     """
 

@@ -1,4 +1,4 @@
-"""A job as the compiled kernels see it: addresses, one shape and strides. Its tensors have passed `storage`."""
+"""A job as the compiled kernels see it: addresses, one shape and strides. Its tensors have passed `_storage`."""
 
 from collections.abc import Sequence
 from typing import NamedTuple

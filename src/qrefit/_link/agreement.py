@@ -114,11 +114,9 @@ class Agreement:
         kinds = sorted({(entry.role, entry.format) for entry in manifest.entries if entry.format})
         for replica in self._replicas:
             served = replica.manifest.served_recipe
-            # An engine of the first release says it only by format.
-            alone = replica.hello.get("weight_only", []) if replica.manifest.kernels is None else []
             for role, format in kinds:
                 here = None if format in weight_only else recipe._input_rule(format, role)
-                there = None if format in alone else served._input_rule(format, role)
+                there = None if format in replica.weight_only else served._input_rule(format, role)
                 if here and not there:
                     self._warn(
                         f"QAT rounds the activations of {format} layers, and the engine's kernel leaves them alone. "

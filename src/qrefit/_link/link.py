@@ -228,10 +228,9 @@ class Link:
             name = replica.endpoint.name
             if self._replicas[1:]:
                 name = f"engine {self._replicas.index(replica)} ({name})"
+            recipe = replica.manifest.served_recipe
             try:
-                return roll_out(
-                    name, lambda fields: replica.call(terms | fields), replica.hello, replica.manifest, prompts
-                )
+                return roll_out(name, lambda fields: replica.call(terms | fields), recipe, replica.weight_only, prompts)
             except SyncError as error:
                 raise SyncError(f"The check did not run on {name}: {error}") from None
 

@@ -75,6 +75,11 @@ class Replica:
         """Whether a bucket's bytes travel in its message, since the engine cannot read them where they lie."""
         return not (self.is_local or self.attached)
 
+    @property
+    def weight_only(self) -> frozenset[str]:
+        """The formats whose activations it leaves alone, if its manifest names no kernels, as in the first release."""
+        return frozenset(self.hello.get("weight_only", ()) if self.manifest.kernels is None else ())
+
     def reset(self) -> None:
         """Forgets the last attempt."""
         self.error: str | None = None

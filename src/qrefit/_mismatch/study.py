@@ -114,7 +114,7 @@ class Study:
             if lines := self.manifest.with_recipe(served.recipe).differences(served):
                 raise QrefitError(f"{url} (there) serves another model than MODEL (here): {'; '.join(lines)}.")
             formats = {entry.format for entry in served.entries if entry.format}
-            if served.kernels is None and formats and formats <= set(link._replicas[0].hello.get("weight_only", ())):
+            if formats and formats <= link._replicas[0].weight_only:
                 recipe = replace(recipe, activations=False)
             if sync:
                 link.sync(self.trainer if self.calibrate(recipe) else self.checkpoint)
