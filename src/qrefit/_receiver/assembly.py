@@ -1,65 +1,206 @@
-"""Collects an attempt's runs until they make whole layers."""
+"""Collects a rank's share of each layer from the runs that bring it.
 
-from collections.abc import Iterator, Sequence
+An entry's share is held *compact*: as an entry of its own, with the gaps between the needed spans closed.
+"""
 
+import math
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
 import torch
 
 from qrefit._errors import SyncError
-from qrefit._manifest import Manifest
-from qrefit._manifest.entry import ALIGNMENT
+from qrefit._manifest import Entry, Manifest
+from qrefit._plan.boxes import (
+    Box,
+    Need,
+    Parcel,
+    Parts,
+    Run,
+    Share,
+    box_bytes,
+    copy_box,
+    extent,
+    members_box,
+    overlaps,
+    run_parts,
+    stored_as,
+    whole_need,
+)
 
-Parts = dict[str, torch.Tensor]
+# Trainers repeat their boxes at each sync. The limit is for one that does not.
+_MAX_REMEMBERED = 1 << 14
+
+
+class Cut(NamedTuple):
+    """What a rank takes of one run."""
+
+    pieces: tuple[tuple[Box, Box], ...]  # Each needed box, and the box for which the compact parts stand in its copy.
+    volume: int
+    nbytes: int
+
+
+class Wanted:
+    """A rank's need of an entry, and its compact form. Entries of one shape, format and need share one."""
+
+    def __init__(self, entry: Entry, need: Need) -> None:
+        self._entry, self.need = entry, need
+        self.whole = members_box(entry, 0, entry.count)
+        self.is_whole = need == whole_need(entry)
+        # The run that is laid out as the compact form is, if there can be one.
+        self.exact = tuple(spans[0] for spans in need) if all(len(spans) == 1 for spans in need) else None
+        self.compact = tuple((0, sum(extent(spans))) for spans in need)
+        self.volume = math.prod(extent(self.compact))
+        self._cuts: dict[Box, Cut] = {}
+
+    def cut(self, box: Box) -> Cut:
+        if (found := self._cuts.get(box)) is None:
+            if len(self._cuts) == _MAX_REMEMBERED:
+                self._cuts.clear()
+            boxes = [box] if self.is_whole else list(overlaps(box, self.need))
+            found = self._cuts[box] = Cut(
+                tuple((each, self._frame(each)) for each in boxes),
+                sum(math.prod(extent(each)) for each in boxes),
+                sum(box_bytes(self._entry, each) for each in boxes),
+            )
+        return found
+
+    def _frame(self, box: Box) -> Box:
+        """The compact box, moved on by all the gaps before `box`."""
+        frame = []
+        for (start, _), spans, size in zip(box, self.need, extent(self.compact), strict=True):
+            gaps = start - sum(min(high, start) - low for low, high in spans if low < start)
+            frame.append((gaps, gaps + size))
+        return tuple(frame)
+
+    def allocate(self, device: torch.device) -> Parts:
+        """Uninitialized compact parts."""
+        stored, count = stored_as(self._entry, self.compact), self.compact[0][1]
+        return stored.views(torch.empty(stored.nbytes(count), dtype=torch.uint8, device=device), 0, count)
+
+    def take(self, parts: Parts, box: Box, compact: Parts) -> None:
+        """Copies what is needed of `parts`, which hold `box`."""
+        for piece, frame in self.cut(box).pieces:
+            copy_box(self._entry, parts, box, piece, compact, frame)
+
+    def spread(self, parts: Parts, whole: Parts) -> None:
+        """Writes the need into `whole`, from compact or whole parts. Input scales are of all members already."""
+        is_compact = parts["data"].shape != whole["data"].shape
+        cropped = {name: part for name, part in parts.items() if name != "input_scale"}
+        for piece, frame in self.cut(self.whole).pieces:
+            copy_box(self._entry, cropped, frame if is_compact else self.whole, piece, whole, self.whole)
+        if "input_scale" in parts:
+            whole["input_scale"] = parts["input_scale"]
+
+
+def wanted_of(entries: Sequence[Entry], share: Share) -> dict[int, Wanted]:
+    kinds: dict[object, Wanted] = {}
+    wanted = {}
+    for index, need in share.items():
+        entry = entries[index]
+        kind = entry.count, entry.shape, entry.dtype, entry.format, need
+        if kind not in kinds:
+            kinds[kind] = Wanted(entry, need)
+        wanted[index] = kinds[kind]
+    return wanted
 
 
 class Assembly:
-    """A layer that one bucket holds whole is used where it lies. Anything else is copied, since buckets are reused."""
+    """The account of what has arrived, and the staging of the layers that are still incomplete.
 
-    def __init__(self, manifest: Manifest) -> None:
-        self._entries = manifest.entries
-        self._layers = manifest.layers
-        self._seen = [bytearray(entry.count) for entry in self._entries]
-        self._missing = {
-            layer: sum(self._entries[index].count for index in indices if not self._entries[index].frozen)
-            for layer, indices in manifest.layers.items()
-        }
+    A layer is complete when the boxes taken add up to its share. That is exact, since none may overlap another.
+    """
+
+    def __init__(self, manifest: Manifest, wanted: dict[int, Wanted], device: torch.device) -> None:
+        self._entries, self._layers, self._wanted, self._device = manifest.entries, manifest.layers, wanted, device
+        self._missing: dict[str, dict[int, int]] = {}  # By layer: the volume that each incomplete entry lacks.
+        for index, each in wanted.items():
+            self._missing.setdefault(self._entries[index].layer, {})[index] = each.volume
+        self._taken: dict[int, np.ndarray] = {}  # Of incomplete entries: [boxes, dimensions, 2].
         self._held: dict[int, Parts] = {}
+        self.nbytes = 0
 
-    def _admit(self, run: Sequence[int], size: int) -> None:
-        if len(run) != 4 or not all(type(n) is int and n >= 0 for n in run) or run[0] >= len(self._entries):
-            raise SyncError(f"A bucket describes a run, {str(run)[:80]}, that the manifest does not have.")
-        index, first, count, offset = run
-        entry = self._entries[index]
-        if not 0 < count <= entry.count - first or offset % ALIGNMENT or offset + entry.nbytes(count) > size:
-            raise SyncError(f"A bucket's run of {entry.member_name(first)} lies outside the entry or the bucket.")
+    def admit(self, run: Run) -> bool:
+        """Books a run, and says whether any of it is needed. Raises if that has come before."""
+        index, entry = run.entry, self._entries[run.entry]
         if entry.frozen:
-            raise SyncError(f"{entry.member_name(first)} was sent, but the recipe freezes it.")
-        if (repeated := self._seen[index].find(1, first, first + count)) >= 0:
-            raise SyncError(f"{entry.member_name(repeated)} was sent twice.")
-        self._seen[index][first : first + count] = b"\1" * count
-        self._missing[entry.layer] -= count
+            raise SyncError(f"{entry.member_name(run.box[0][0])} was sent, but the recipe freezes it.")
+        if index not in self._wanted or not (cut := self._wanted[index].cut(run.box)).pieces:
+            return False
+        missing = self._missing[entry.layer]
+        if index not in missing:
+            raise SyncError(f"{entry.member_name(cut.pieces[0][0][0][0])} was sent twice.")
+        if index in self._taken or cut.volume < missing[index]:
+            self._book(index, np.array([piece for piece, _ in cut.pieces]))
+        missing[index] -= cut.volume
+        if not missing[index]:
+            del missing[index]
+            self._taken.pop(index, None)
+        self.nbytes += cut.nbytes
+        return True
 
-    def add(self, runs: Sequence[Sequence[int]], bucket: torch.Tensor) -> Iterator[tuple[str, dict[int, Parts]]]:
-        """Yields each layer that these runs complete, with its entries' parts."""
-        by_layer: dict[str, list[Sequence[int]]] = {}
-        for run in runs:
-            self._admit(run, len(bucket))
-            by_layer.setdefault(self._entries[run[0]].layer, []).append(run)
-        for layer, its_runs in by_layer.items():
+    def _book(self, index: int, boxes: np.ndarray) -> None:
+        if (taken := self._taken.get(index)) is not None:
+            starts = np.maximum(taken[:, None, :, 0], boxes[:, :, 0])
+            shared = (starts < np.minimum(taken[:, None, :, 1], boxes[:, :, 1])).all(2)
+            if shared.any():
+                raise SyncError(f"{self._entries[index].member_name(int(starts[shared][0, 0]))} was sent twice.")
+            boxes = np.concatenate([taken, boxes])
+        self._taken[index] = boxes
+
+    def add(self, parcels: Iterable[Parcel]) -> Iterator[tuple[str, dict[int, Parts]]]:
+        """Books all runs at once. The result copies them a layer at a time, and yields each complete layer's parts."""
+        by_layer: dict[str, list[tuple[Run, torch.Tensor]]] = {}
+        for runs, data in parcels:
+            for run in runs:
+                if self.admit(run):
+                    by_layer.setdefault(self._entries[run.entry].layer, []).append((run, data))
+        return self._assemble(by_layer)
+
+    def _assemble(self, by_layer: dict[str, list[tuple[Run, torch.Tensor]]]) -> Iterator[tuple[str, dict[int, Parts]]]:
+        for layer, runs in by_layer.items():
             complete = not self._missing[layer]
-            for index, first, count, offset in its_runs:
-                entry = self._entries[index]
-                parts = entry.views(bucket, offset, count)
-                if complete and count == entry.count:
-                    self._held[index] = parts
-                    continue
-                if index not in self._held:
-                    self._held[index] = entry.views(bucket.new_empty(entry.nbytes()), 0, entry.count)
-                for name, part in parts.items():
-                    self._held[index][name][first : first + count].copy_(part)
+            for run, data in runs:
+                self._hold(run, data, lasting=not complete)
             if complete:
-                yield layer, {index: self._held.pop(index) for index in self._layers[layer] if index in self._held}
+                yield layer, {index: self._release(index) for index in self._layers[layer] if index in self._held}
 
-    def require_complete(self) -> None:
-        for entry, seen in zip(self._entries, self._seen, strict=True):
-            if not entry.frozen and 0 in seen:
-                raise SyncError(f"{entry.member_name(seen.index(0))} never arrived.")
+    def _hold(self, run: Run, data: torch.Tensor, *, lasting: bool) -> None:
+        """A parcel's memory is reused after the call, so only what need not last can stay where it lies."""
+        index, entry, wanted = run.entry, self._entries[run.entry], self._wanted[run.entry]
+        usable = not lasting and data.device == self._device
+        if usable and run.box in (wanted.whole, wanted.exact):
+            self._held[index] = run_parts(entry, run, data)
+        elif run.box == wanted.exact:
+            stretch = data[run.offset : run.offset + wanted.cut(run.box).nbytes]
+            own = stretch.to(self._device, copy=True, non_blocking=self._device.type == "cuda")
+            self._held[index] = run_parts(entry, run._replace(offset=0), own)
+        else:
+            if index not in self._held:
+                self._held[index] = wanted.allocate(self._device)
+            wanted.take(run_parts(entry, run, data), run.box, self._held[index])
+
+    def _release(self, index: int) -> Parts:
+        parts, count = self._held.pop(index), self._entries[index].count
+        # Trainers send one input scale for all members, and a loader may read those of other ranks' experts.
+        if "input_scale" in parts and len(parts["input_scale"]) < count:
+            parts["input_scale"] = parts["input_scale"][:1].expand(count)
+        return parts
+
+    def require_complete(self, layers: Collection[str] | None = None) -> None:
+        """Raises unless the share of these layers, or of all, has been booked."""
+        for layer, missing in self._missing.items():
+            if missing and (layers is None or layer in layers):
+                raise SyncError(f"{self._first_missing(min(missing))} never arrived.")
+
+    def _first_missing(self, index: int) -> str:
+        entry, wanted = self._entries[index], self._wanted[index]
+        volumes = [0] * entry.count
+        for box in self._taken[index].tolist() if index in self._taken else []:
+            for member in range(*box[0]):
+                volumes[member] += math.prod(extent(box[1:]))
+        needed = [member for span in wanted.need[0] for member in range(*span)]
+        full = math.prod(extent(wanted.compact[1:]))
+        member = next((member for member in needed if volumes[member] < full), needed[0])
+        return ("Part of " if volumes[member] else "") + entry.member_name(member)

@@ -6,7 +6,7 @@ import torch
 
 from qrefit._manifest import Manifest
 from qrefit._manifest.entry import DEFAULT_INPUT_SCALE
-from qrefit._receiver.assembly import Parts
+from qrefit._plan.boxes import Parts
 from qrefit._weights.scales import KEEP
 from qrefit._weights.stored_scales import StoredScales
 

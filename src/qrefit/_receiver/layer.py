@@ -6,9 +6,10 @@ from dataclasses import dataclass
 import torch
 
 from qrefit._errors import SyncError
+from qrefit._plan.boxes import Need
 from qrefit._receiver.blank import Seed
 from qrefit._receiver.census import Census, Path, dotted, fetch, has_bytes, take_census
-from qrefit._receiver.plan import Plan
+from qrefit._receiver.plan import Compact, Plan
 from qrefit._receiver.shortcut import Shortcut
 from qrefit._receiver.site import Image, Site, Staging
 from qrefit._receiver.storage import address, bits, layout, same
@@ -39,6 +40,8 @@ class Layer:
 
     site: Site
     plan: Plan
+    needs: dict[int, Need]  # This rank's share of the layer's entries.
+    compact: Compact
     affected: frozenset[str]  # Modules that the loader reaches, and their parents.
     busy: frozenset[str]  # Those of them that need more than the plan's copies.
     live: dict[Path, torch.Tensor]  # The tensors that a rebuild writes.
@@ -64,7 +67,7 @@ class Layer:
         staging.update(self.in_place)
         for seed in self.in_place.keys() - covered - self.unchanged:
             seed.fill(staging[seed])
-        plan.run(site.stacks(image), lambda index: staging[site.seeds[index]])
+        plan.run(site.stacks(image), lambda index: staging[site.seeds[index]], self.compact)
         busy = set(self.busy)
         for name, (shortcut, outputs) in self.shortcuts.items():
             if shortcut.apply(lambda index: staging[site.seeds[index]], outputs):

@@ -4,14 +4,19 @@ A short cut is taken only if it gave the same bytes as the engine's own loader a
 """
 
 import logging
-from collections.abc import Callable, Collection, Mapping
+import random
+from collections.abc import Callable, Collection, Mapping, Sequence
 
 import torch
 
+from qrefit._dialects import Dialect
 from qrefit._errors import RecipeError
+from qrefit._manifest import Entry
+from qrefit._plan.boxes import Parts
 from qrefit._receiver.census import Path, dotted, take_census
 from qrefit._receiver.layer import Layer, check_fit
 from qrefit._receiver.plan import Plan
+from qrefit._receiver.probe import probe_parts
 from qrefit._receiver.rehearsal import (
     Rehearsal,
     busy_under,
@@ -23,6 +28,7 @@ from qrefit._receiver.rehearsal import (
     trace_loader,
 )
 from qrefit._receiver.scope import ancestors
+from qrefit._receiver.share import Shares
 from qrefit._receiver.shortcut import MIN_OPERATIONS, Shortcut, propose_shortcut
 from qrefit._receiver.site import Image, Site, Staging
 from qrefit._receiver.storage import address, whole
@@ -60,14 +66,32 @@ def _shortcut_holds(shortcut: Shortcut, site: Site, staging: Staging, expected: 
 class Learner:
     """Finds out how each layer is rebuilt. Layers of one kind share a proposal, but each is checked on its own."""
 
-    def __init__(self, cold_paths: Collection[Path]) -> None:
-        self._cold_paths = cold_paths
+    def __init__(
+        self,
+        entries: Sequence[Entry],
+        dialect: Dialect,
+        spell: Callable[[Mapping[int, Parts]], Image],
+        device: torch.device,
+        cold_paths: Collection[Path],
+    ) -> None:
+        self._entries, self._spell, self._device, self._cold_paths = entries, spell, device, cold_paths
+        self._shares = Shares(entries, dialect, spell)
         self._proposals: dict[object, Plan] = {}
         self._shortcuts: dict[object, Shortcut | None] = {}
 
-    def learn(self, site: Site, probe: Callable[[], Image], frozen_image: Image) -> Layer:
-        """`probe` gives other random weights at each call."""
-        image = probe()
+    def _probe(self, indices: Collection[int]) -> dict[int, Parts]:
+        """Other random weights at each call."""
+        level = random.SystemRandom().uniform(0, 8)
+        return {index: probe_parts(self._entries[index], self._device, level) for index in indices}
+
+    def learn(self, site: Site, indices: Collection[int]) -> Layer:
+        """`indices` are the layer's entries."""
+        sent = [index for index in indices if not self._entries[index].frozen]
+
+        def probe() -> Image:
+            return self._spell(self._probe(sent))
+
+        image, frozen_image = probe(), self._spell(self._probe([index for index in indices if index not in sent]))
         frozen = touched_in(loaded_bytes(site, frozen_image)) if frozen_image else set()
         plan, rehearsal = self._choose_plan(site, image)
         for name in owners(site, frozen) & rehearsal.busy:
@@ -97,6 +121,7 @@ class Learner:
         return Layer(
             site,
             plan,
+            *self._shares.learn(site, plan, sent, lambda: self._probe(sent)),
             affected=frozenset(rehearsal.affected),
             busy=frozenset(busy_under(plan, rehearsal) | {path[0] for path in staged}),
             live={path: live[path] for path in rehearsal.written},

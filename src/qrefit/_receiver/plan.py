@@ -1,7 +1,7 @@
 """The copy plan: what an engine's loader does with a layer, as a few strided copies."""
 
 import math
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -39,6 +39,21 @@ class Copy(NamedTuple):
         return math.prod(self.shape) * self.target.dtype.itemsize
 
 
+class Compact(NamedTuple):
+    """How a plan reads stacks that hold only the rank's share."""
+
+    shapes: Mapping[str, torch.Size]  # Of those stacks that are smaller for it.
+    copies: Mapping[Copy, tuple[Copy, ...]]  # What stands in for each copy from them.
+
+    def choose(self, copies: Iterable[Copy], stacks: Mapping[str, torch.Tensor]) -> Iterator[Copy]:
+        """A stack that came whole keeps its copies."""
+        for copy in copies:
+            if copy.stack and stacks[copy.stack].shape == self.shapes.get(copy.stack):
+                yield from self.copies[copy]
+            else:
+                yield copy
+
+
 @dataclass(frozen=True, slots=True)
 class Plan:
     """How a layer is loaded. `copies`, then the loader for the stacks that are `left`."""
@@ -49,8 +64,11 @@ class Plan:
     covered: frozenset[int]  # and those that the copies overwrite in full.
     unused: frozenset[str] = frozenset()  # Stacks that make no difference in this rank.
 
-    def run(self, stacks: Mapping[str, torch.Tensor], storage: Callable[[int], torch.Tensor]) -> None:
-        for stack, index, shape, source, target, value in self.copies:
+    def run(
+        self, stacks: Mapping[str, torch.Tensor], storage: Callable[[int], torch.Tensor], compact: Compact | None = None
+    ) -> None:
+        copies = compact.choose(self.copies, stacks) if compact and compact.shapes else self.copies
+        for stack, index, shape, source, target, value in copies:
             into = view(storage(index), target.dtype, target.offset, shape, target.stride)
             if stack is None:
                 into.fill_(value)
@@ -66,7 +84,7 @@ def _repeat(copy: Copy, count: int, source_step: int, target_step: int) -> Copy:
     return copy._replace(shape=(count, *copy.shape), source=source, target=target)
 
 
-def _widen(copy: Copy) -> Copy:
+def widen(copy: Copy) -> Copy:
     source, target = sides = copy.source, copy.target
     if copy.stack is None or source.dtype != target.dtype or (source.stride[-1], target.stride[-1]) != (1, 1):
         return copy
@@ -98,6 +116,6 @@ def merge(copies: Iterable[Copy]) -> tuple[Copy, ...]:
             first = pattern._replace(
                 source=pattern.source._replace(offset=source), target=pattern.target._replace(offset=target)
             )
-            merged.append(_widen(_repeat(first, count, *(steps if count > 1 else (0, 0)))))
+            merged.append(widen(_repeat(first, count, *(steps if count > 1 else (0, 0)))))
             start += count
     return tuple(merged)

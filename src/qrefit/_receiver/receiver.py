@@ -2,7 +2,7 @@
 
 import functools
 import random
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 
 import torch
@@ -10,12 +10,12 @@ import torch
 from qrefit._dialects import Dialect
 from qrefit._errors import QrefitError, SyncError
 from qrefit._manifest import EXPERT, Manifest
+from qrefit._plan.boxes import Need, Parcel, Parts, Run
 from qrefit._receiver.adapter import Adapter
-from qrefit._receiver.assembly import Assembly, Parts
+from qrefit._receiver.assembly import Assembly, Wanted, wanted_of
 from qrefit._receiver.blank import Blank
 from qrefit._receiver.census import dotted, take_census
 from qrefit._receiver.guards import guard_layers, refuse_unplaced
-from qrefit._receiver.image import HeldImage
 from qrefit._receiver.kept_scales import KeptScales
 from qrefit._receiver.late import LateTensors
 from qrefit._receiver.layer import Layer
@@ -40,8 +40,13 @@ def _working_on(layer: str) -> Iterator[None]:
         raise SyncError(f"The engine failed to rebuild {layer}: {type(error).__name__}: {error}") from error
 
 
+def _spell(manifest: Manifest, dialect: Dialect, parts: Mapping[int, Parts]) -> Image:
+    spelled = (dialect.spell(manifest.entries[index], arrays) for index, arrays in parts.items())
+    return [{name: stack.contiguous() for name, stack in stacks.items()} for stacks in spelled]
+
+
 class Receiver:
-    """Rebuilds one rank's live weights from buckets. It is made right after the cold load, which it repeats.
+    """Rebuilds one rank's live weights from its share of them. It is made right after the cold load, which it repeats.
 
     It raises RecipeError if that load cannot have given the manifest's model. In an engine of several ranks, `gather`
     takes a list from this rank and returns every rank's.
@@ -68,8 +73,13 @@ class Receiver:
         self._unwritten = Unwritten(blank.modules)
         self._return_memory()
         cold_paths = set(take_census(blank.modules).tensors)
-        self._learner, self._late = Learner(cold_paths), LateTensors(blank.modules, cold_paths)
+        self._learner = Learner(
+            manifest.entries, dialect, functools.partial(_spell, manifest, dialect), self.device, cold_paths
+        )
+        self._late = LateTensors(blank.modules, cold_paths)
         self._layers: dict[str, Layer] = {}
+        self._share: dict[int, Need] = {}
+        self._wanted: dict[int, Wanted] = {}
         self._scales = KeptScales(manifest, scales)
         self._rollback = Rollback(self.device, self.notices)
         self._assembly: Assembly | None = None
@@ -86,28 +96,26 @@ class Receiver:
         """Every tensor that the model's modules can reach."""
         return {dotted(path): tensor for path, tensor in take_census(self._blank.modules).tensors.items()}
 
-    def _image(self, parts: Mapping[int, Parts]) -> Image:
-        spelled = (self._dialect.spell(self.manifest.entries[index], arrays) for index, arrays in parts.items())
-        return [{name: stack.contiguous() for name, stack in stacks.items()} for stacks in spelled]
-
-    def _probe(self, layer: str, frozen: bool) -> Image:
-        entries, level = self.manifest.entries, random.SystemRandom().uniform(0, 8)
-        indices = [index for index in self.manifest.layers[layer] if entries[index].frozen == frozen]
-        return self._image({index: probe_parts(entries[index], self.device, level) for index in indices})
-
     def learn(self) -> None:
         """Rehearses each layer that is new or was rebound. A back end that cannot be refitted fails here."""
-        entries, learned = self.manifest.entries, False
+        entries, learned = self.manifest.entries, {}
         for name, indices in self.manifest.layers.items():
             if all(entries[i].frozen for i in indices) or (name in self._layers and self._layers[name].is_current()):
                 continue
             site = self._sites[name]
             with _working_on(name):
                 refuse_unplaced(set(guard_layers([site], self.manifest, self._dialect)).difference(self._elsewhere))
-                probe = functools.partial(self._probe, name, frozen=False)
-                self._layers[name], learned = self._learner.learn(site, probe, self._probe(name, frozen=True)), True
+                learned[name] = self._learner.learn(site, indices)
         if learned:
+            self._layers |= learned
+            share = dict(sorted(need for layer in self._layers.values() for need in layer.needs.items()))
+            if share != self._share:
+                self._share, self._wanted = share, wanted_of(entries, share)
             self._return_memory()
+
+    def share(self) -> dict[int, Need]:
+        """What this rank's loader reads of each entry, as of the last `learn`. It is one object until that changes."""
+        return self._share
 
     def dropped(self) -> list[str]:
         """The tensors that this rank's loader makes no use of. Weight-only kernels may drop activation scales."""
@@ -122,52 +130,86 @@ class Receiver:
         """Opens an attempt, and says where its rollback copy is. Live storage is not written yet."""
         self._scales.settle()
         self.learn()
-        self._assembly, self._verifying, self._written, self._differing = Assembly(self.manifest), verify, [], []
+        self._assembly, self._verifying, self._written, self._differing = self._new_assembly(), verify, [], []
         if rollback is not None:
-            storages = {name: layer.storages for name, layer in self._layers.items()}
+            storages = {name: layer.storages for name, layer in self._layers.items() if layer.needs}
             largest = max((sum(map(len, each)) for each in storages.values()), default=0)
             with _working_on("its rollback copy"):
                 self._rollback.open(storages, rollback, headroom=4 * largest + (1 << 30))
         return self._rollback.place
+
+    def _new_assembly(self) -> Assembly:
+        return Assembly(self.manifest, self._wanted, self.device)
 
     def _open_assembly(self) -> Assembly:
         if self._assembly is None:
             raise SyncError("This rank has no open attempt.")
         return self._assembly
 
-    def receive(self, runs: Sequence[Sequence[int]], bucket: torch.Tensor) -> None:
-        """Rebuilds or verifies the layers that this bucket completes. On return, the bucket may be reused."""
-        try:
-            for name, parts in self._open_assembly().add(runs, bucket.to(self.device)):
-                self._take(name, parts)
-        finally:
-            self.wait()
+    def receive(self, parcels: Sequence[Parcel]) -> int:
+        """Takes this rank's share of the parcels, and rebuilds or verifies the layers that it completes.
+
+        Returns the number of bytes taken. The parcels' memory may then be reused.
+        """
+        assembly = self._open_assembly()
+        before = assembly.nbytes
+        self._take_all(assembly.add(parcels))
+        return assembly.nbytes - before
+
+    def rebuild(self, parcels: Sequence[Parcel], layers: Collection[str] | None = None) -> None:
+        """Rebuilds these layers, or all, from parcels that hold their whole share. It needs no open attempt."""
+        if layers is not None:
+            entries, layers = self.manifest.entries, set(layers)
+            parcels = [Parcel([run for run in runs if entries[run.entry].layer in layers], d) for runs, d in parcels]
+        assembly = self._new_assembly()
+        complete = assembly.add(parcels)
+        assembly.require_complete(layers)
+        self._take_all(complete)
+
+    def require_covered(self, runs: Iterable[Run]) -> None:
+        """Raises unless the runs hold all of this rank's share exactly once."""
+        assembly = self._new_assembly()
+        for run in runs:
+            assembly.admit(run)
+        assembly.require_complete()
 
     def _storages(self) -> set[int]:
         """The addresses of the storages that a sync writes."""
-        return {address(storage) for layer in self._layers.values() for storage in layer.storages}
+        return {address(storage) for layer in self._layers.values() if layer.needs for storage in layer.storages}
+
+    def _take_all(self, layers: Iterable[tuple[str, dict[int, Parts]]]) -> None:
+        try:
+            for name, parts in layers:
+                self._take(name, parts)
+                del parts  # Frees this layer's staging before the next one's is made.
+        finally:
+            self.wait()
 
     def _take(self, name: str, parts: Mapping[int, Parts]) -> None:
         with _working_on(name):
             parts = self._scales.filled(name, parts, adopt=not self._verifying)
             if self._verifying:
-                self._differing += self._layers[name].differences(self._image(parts))
+                image = _spell(self.manifest, self._dialect, self._amid_filler(name, parts))
+                self._differing += self._layers[name].differences(image)
             else:
                 if not self._written:
                     self._late.find(self._storages())
                 self._rollback.save(name)
                 self._written.append(name)
-                self._layers[name].refit(self._image(parts))
+                self._layers[name].refit(_spell(self.manifest, self._dialect, parts))
 
-    def rebuild(self, image: HeldImage, layers: Collection[str] | None = None) -> None:
-        """Rebuilds these layers, or all, from an image."""
-        try:
-            for name, span in image.layout.layers.items():
-                if layers is None or name in layers:
-                    stretch = image.bytes[span.start : span.stop].to(self.device, non_blocking=True)
-                    self._take(name, image.layout.parts(name, stretch))
-        finally:
-            self.wait()
+    def _amid_filler(self, name: str, parts: Mapping[int, Parts]) -> dict[int, Parts]:
+        """A layer's whole entries, with random weights outside the share, which show if the loader reads them."""
+        entries, level = self.manifest.entries, random.SystemRandom().uniform(0, 8)
+        filled = {}
+        for index in self.manifest.layers[name]:
+            if index in parts and self._wanted[index].is_whole:
+                filled[index] = parts[index]
+            elif not entries[index].frozen:
+                filled[index] = probe_parts(entries[index], self.device, level)
+                if index in parts:
+                    self._wanted[index].spread(parts[index], filled[index])
+        return filled
 
     def vote(self, *, staged: bool = False) -> list[str]:
         """Raises unless every entry has arrived. For a verification, returns the tensors that differ."""
@@ -184,13 +226,13 @@ class Receiver:
             self._late.refresh()
         self.wait()
 
-    def roll_back(self, image: HeldImage | None = None) -> bool:
-        """Undoes the attempt, from `image` or from its copy. Returns whether live storage is as it was before."""
+    def roll_back(self, parcels: Sequence[Parcel] | None = None) -> bool:
+        """Undoes the attempt, from `parcels` or from its copy. Returns whether live storage is as it was before."""
         self._scales.roll_back()
         if not self._written:
             return True
-        if image is not None:
-            self.rebuild(image, set(self._written))
+        if parcels is not None:
+            self.rebuild(parcels, set(self._written))
         elif self._rollback.place:
             with _working_on("its previous weights"):
                 self._rollback.restore(self._written)

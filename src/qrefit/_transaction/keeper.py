@@ -5,6 +5,7 @@ import torch
 from qrefit._errors import SyncError
 from qrefit._kernels.compare import digest
 from qrefit._manifest.image import ImageLayout
+from qrefit._plan.boxes import Parcel, Run, members_box
 from qrefit._receiver import Receiver
 from qrefit._receiver.image import HeldImage
 from qrefit._transport import delta
@@ -79,8 +80,15 @@ class Keeper:
     def seal(self, message: Message) -> Message:
         return {"digest": digest(self._held().bytes), "changed": sorted(self._held().changed)} if self._owns else {}
 
+    def parcels(self) -> list[Parcel] | None:
+        if self.image is None:
+            return None
+        entries = self._receiver.manifest.entries
+        runs = [Run(i, members_box(entries[i], 0, entries[i].count), at) for i, at in self._layout.starts.items()]
+        return [Parcel(runs, self.image.bytes)]
+
     def rebuild(self, message: Message) -> Message:
-        self._receiver.rebuild(self._held(), message["layers"])
+        self._receiver.rebuild(self.parcels() or [], message["layers"])
         return {}
 
     def undo(self, message: Message) -> Message:

@@ -13,6 +13,7 @@ import torch
 import xxhash
 
 from qrefit._errors import QrefitError, SyncError
+from qrefit._plan.boxes import Parcel, read_runs
 from qrefit._receiver import Receiver
 from qrefit._receiver.storage import bits
 from qrefit._transaction.keeper import Keeper
@@ -128,7 +129,8 @@ class Rank:
         return found[: message["nbytes"]]
 
     def _on_bucket(self, message: Message, payload: Payload | torch.Tensor) -> Message:
-        self.receiver.receive(message["runs"], self._bytes(message, payload))
+        data = self._bytes(message, payload)
+        self.receiver.receive([Parcel(read_runs(self.receiver.manifest.entries, message["runs"], len(data)), data)])
         return {}
 
     def _on_chunk(self, message: Message, payload: Any) -> Message:
@@ -146,7 +148,7 @@ class Rank:
         return {"differing": differing, "notices": self.receiver.notices.take()}
 
     def _on_roll_back(self, message: Message) -> Message:
-        return {"whole": self.receiver.roll_back(self._keeper.image if message["from_image"] else None)}
+        return {"whole": self.receiver.roll_back(self._keeper.parcels() if message["from_image"] else None)}
 
     def _on_end(self, message: Message) -> Message:
         if self._keeper.image is not None:
