@@ -36,6 +36,11 @@ def _tensor(pointer: int, size: int, device: torch.device) -> torch.Tensor:
     return torch.empty(0, dtype=torch.uint8, device=device).set_(storage, 0, (size,), (1,))
 
 
+def alias(tensor: torch.Tensor) -> torch.Tensor:
+    """The same memory under another storage, for a finalizer that must not keep the first alive."""
+    return _tensor(tensor.data_ptr(), len(tensor), tensor.device)
+
+
 def allocate(size: int, device: torch.device) -> tuple[torch.Tensor, str]:
     """A buffer, and the handle that opens it elsewhere."""
     pointer, handle = ctypes.c_uint64(), _Handle()
