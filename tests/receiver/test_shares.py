@@ -2,6 +2,7 @@
 
 import itertools
 import random
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -119,6 +120,31 @@ class Flattened(Rows):
         target.view(-1).copy_(piece.view(-1))
 
 
+class ThroughATemporary(Columns):
+    def copy(self, target, piece):
+        target.copy_(piece.contiguous())
+
+
+class NarrowsATemporary(Columns):
+    def pieces(self, matrix):
+        return [matrix.T.contiguous().chunk(3)[1]]
+
+
+class InAPool(Rows):
+    def copy(self, target, piece):
+        with ThreadPoolExecutor(1) as pool:
+            pool.submit(target.copy_, piece).result()
+
+
+class ChangesATemporary(Rows):
+    need = ALL
+
+    def copy(self, target, piece):
+        piece = piece.clone()
+        piece.view(torch.uint8).bitwise_xor_(1)
+        target.copy_(piece)
+
+
 class Computes(Rows):
     need = ALL
 
@@ -127,6 +153,7 @@ class Computes(Rows):
 
 
 KINDS = [Whole, Rows, Columns, Experts, ScatteredExperts, Fused, ReplicatedHeads, Transposed, Flattened, Computes]
+KINDS += [ThroughATemporary, NarrowsATemporary, InAPool, ChangesATemporary]
 
 
 def entries_of(format, shape=(ROWS, COLS)):

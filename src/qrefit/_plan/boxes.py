@@ -18,7 +18,7 @@ from qrefit._manifest.entry import ALIGNMENT, Entry
 
 Span = tuple[int, int]
 Box = tuple[Span, ...]
-# What a rank needs of one entry: for each dimension of a box, rising spans that do not touch. It needs all combinations.
+# What a rank needs of one entry: for each dimension of a box, rising spans that do not touch. All combinations count.
 Need = tuple[tuple[Span, ...], ...]
 # A rank's needs by entry. It needs nothing of the others.
 Share = Mapping[int, Need]
@@ -125,11 +125,17 @@ def _widened(*tensors: torch.Tensor) -> list[torch.Tensor]:
     return [each.view(_WORDS[word]) for each in raw]
 
 
+def box_views(
+    entry: Entry, source: Parts, source_box: Box, box: Box, target: Parts, target_box: Box
+) -> list[list[torch.Tensor]]:
+    """For each part, the view that `copy_box` reads and the one that it writes."""
+    ours, theirs = _part_slices(entry, box, source_box), _part_slices(entry, box, target_box)
+    return [_widened(source[name][ours[name]], target[name][theirs[name]]) for name in source]
+
+
 def copy_box(entry: Entry, source: Parts, source_box: Box, box: Box, target: Parts, target_box: Box) -> None:
     """Copies `box` from parts that hold `source_box` to parts that hold `target_box`. Devices may differ."""
-    ours, theirs = _part_slices(entry, box, source_box), _part_slices(entry, box, target_box)
-    for name in source:
-        new, old = _widened(source[name][ours[name]], target[name][theirs[name]])
+    for new, old in box_views(entry, source, source_box, box, target, target_box):
         old.copy_(new)
 
 

@@ -1,10 +1,10 @@
-"""Collects a rank's share of each layer from the runs that bring it.
+"""Collects a rank's share of each layer from the runs that bring it, and fills in the scales that they leave out.
 
 An entry's share is held *compact*: as an entry of its own, with the gaps between the needed spans closed.
 """
 
 import math
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -12,6 +12,7 @@ import torch
 
 from qrefit._errors import SyncError
 from qrefit._manifest import Entry, Manifest
+from qrefit._manifest.entry import DEFAULT_INPUT_SCALE
 from qrefit._plan.boxes import (
     Box,
     Need,
@@ -20,17 +21,34 @@ from qrefit._plan.boxes import (
     Run,
     Share,
     box_bytes,
+    box_views,
     copy_box,
     extent,
     members_box,
     overlaps,
     run_parts,
-    stored_as,
     whole_need,
 )
+from qrefit._receiver.census import view
+from qrefit._weights.scales import KEEP
+from qrefit._weights.stored_scales import StoredScales
 
 # Trainers repeat their boxes at each sync. The limit is for one that does not.
-_MAX_REMEMBERED = 1 << 14
+_MAX_REMEMBERED = 1 << 16
+
+
+class _Geometry(NamedTuple):
+    """A view, apart from the memory that it is of."""
+
+    dtype: torch.dtype
+    offset: int  # In bytes.
+    shape: tuple[int, ...]
+    stride: tuple[int, ...]
+
+    @classmethod
+    def of(cls, tensor: torch.Tensor, start: int) -> "_Geometry":
+        offset = int(tensor.storage_offset()) * tensor.element_size() - start
+        return cls(tensor.dtype, offset, tuple(tensor.shape), tensor.stride())
 
 
 class Cut(NamedTuple):
@@ -39,6 +57,7 @@ class Cut(NamedTuple):
     pieces: tuple[tuple[Box, Box], ...]  # Each needed box, and the box for which the compact parts stand in its copy.
     volume: int
     nbytes: int
+    moves: list[tuple[_Geometry, _Geometry]]  # The copies from the run to the compact form, once they were first made.
 
 
 class Wanted:
@@ -63,6 +82,7 @@ class Wanted:
                 tuple((each, self._frame(each)) for each in boxes),
                 sum(math.prod(extent(each)) for each in boxes),
                 sum(box_bytes(self._entry, each) for each in boxes),
+                [],
             )
         return found
 
@@ -74,15 +94,26 @@ class Wanted:
             frame.append((gaps, gaps + size))
         return tuple(frame)
 
-    def allocate(self, device: torch.device) -> Parts:
-        """Uninitialized compact parts."""
-        stored, count = stored_as(self._entry, self.compact), self.compact[0][1]
-        return stored.views(torch.empty(stored.nbytes(count), dtype=torch.uint8, device=device), 0, count)
+    def allocate(self, device: torch.device) -> torch.Tensor:
+        """Uninitialized bytes for the compact form."""
+        return torch.empty(box_bytes(self._entry, self.compact), dtype=torch.uint8, device=device)
 
-    def take(self, parts: Parts, box: Box, compact: Parts) -> None:
-        """Copies what is needed of `parts`, which hold `box`."""
-        for piece, frame in self.cut(box).pieces:
-            copy_box(self._entry, parts, box, piece, compact, frame)
+    def parts(self, compact: torch.Tensor) -> Parts:
+        return run_parts(self._entry, Run(0, self.compact, 0), compact)
+
+    def take(self, run: Run, data: torch.Tensor, compact: torch.Tensor) -> None:
+        """Copies what is needed of a run. Working out the views takes several times as long, so they are kept."""
+        cut = self.cut(run.box)
+        if not cut.moves:
+            source, target = run_parts(self._entry, run, data), self.parts(compact)
+            start = int(data.storage_offset()) + run.offset
+            cut.moves[:] = [
+                (_Geometry.of(new, start), _Geometry.of(old, 0))
+                for piece, frame in cut.pieces
+                for new, old in box_views(self._entry, source, run.box, piece, target, frame)
+            ]
+        for (dtype, offset, shape, stride), into in cut.moves:
+            view(compact, *into).copy_(view(data, dtype, run.offset + offset, shape, stride))
 
     def spread(self, parts: Parts, whole: Parts) -> None:
         """Writes the need into `whole`, from compact or whole parts. Input scales are of all members already."""
@@ -118,7 +149,8 @@ class Assembly:
         for index, each in wanted.items():
             self._missing.setdefault(self._entries[index].layer, {})[index] = each.volume
         self._taken: dict[int, np.ndarray] = {}  # Of incomplete entries: [boxes, dimensions, 2].
-        self._held: dict[int, Parts] = {}
+        self._staged: dict[int, torch.Tensor] = {}  # Compact forms.
+        self._lent: dict[int, Parts] = {}  # Views of the present call's parcels.
         self.nbytes = 0
 
     def admit(self, run: Run) -> bool:
@@ -164,25 +196,25 @@ class Assembly:
             for run, data in runs:
                 self._hold(run, data, lasting=not complete)
             if complete:
-                yield layer, {index: self._release(index) for index in self._layers[layer] if index in self._held}
+                yield layer, {index: self._release(index) for index in self._layers[layer] if index in self._wanted}
 
     def _hold(self, run: Run, data: torch.Tensor, *, lasting: bool) -> None:
         """A parcel's memory is reused after the call, so only what need not last can stay where it lies."""
         index, entry, wanted = run.entry, self._entries[run.entry], self._wanted[run.entry]
         usable = not lasting and data.device == self._device
         if usable and run.box in (wanted.whole, wanted.exact):
-            self._held[index] = run_parts(entry, run, data)
+            self._lent[index] = run_parts(entry, run, data)
         elif run.box == wanted.exact:
             stretch = data[run.offset : run.offset + wanted.cut(run.box).nbytes]
-            own = stretch.to(self._device, copy=True, non_blocking=self._device.type == "cuda")
-            self._held[index] = run_parts(entry, run._replace(offset=0), own)
+            self._staged[index] = stretch.to(self._device, copy=True, non_blocking=self._device.type == "cuda")
         else:
-            if index not in self._held:
-                self._held[index] = wanted.allocate(self._device)
-            wanted.take(run_parts(entry, run, data), run.box, self._held[index])
+            if index not in self._staged:
+                self._staged[index] = wanted.allocate(self._device)
+            wanted.take(run, data, self._staged[index])
 
     def _release(self, index: int) -> Parts:
-        parts, count = self._held.pop(index), self._entries[index].count
+        parts = self._lent.pop(index, None) or self._wanted[index].parts(self._staged.pop(index))
+        count = self._entries[index].count
         # Trainers send one input scale for all members, and a loader may read those of other ranks' experts.
         if "input_scale" in parts and len(parts["input_scale"]) < count:
             parts["input_scale"] = parts["input_scale"][:1].expand(count)
@@ -204,3 +236,51 @@ class Assembly:
         full = math.prod(extent(wanted.compact[1:]))
         member = next((member for member in needed if volumes[member] < full), needed[0])
         return ("Part of " if volumes[member] else "") + entry.member_name(member)
+
+
+class KeptScales:
+    """The NVFP4 activation scales that an engine keeps for as long as a trainer sends none of its own.
+
+    They are the checkpoint's at first, then those of the last sync that had any. Live storage cannot give them back,
+    since a back end may fuse or invert them, and sleep wipes it.
+    """
+
+    def __init__(self, manifest: Manifest, stored: StoredScales | None) -> None:
+        self._entries = manifest.entries
+        self._stored = stored.values if stored else {}
+        self._in_use: dict[str, torch.Tensor] = {}
+        self._before: dict[str, torch.Tensor] = {}
+
+    def are_measured(self) -> bool:
+        """Whether any differs from the default."""
+        return any(bool((each != DEFAULT_INPUT_SCALE).any()) for each in (self._in_use or self._stored).values())
+
+    def settle(self) -> None:
+        """Makes the scales in use those that `roll_back` returns to."""
+        self._before = dict(self._in_use)
+
+    def roll_back(self) -> None:
+        self._in_use = dict(self._before)
+
+    def filled(self, layer: str, parts: Mapping[int, Parts], *, adopt: bool) -> Mapping[int, Parts]:
+        """A layer's parts, with the scales in use wherever the trainer sent `KEEP`. With `adopt`, they are kept."""
+        indices = sorted(index for index, arrays in parts.items() if "input_scale" in arrays)
+        if not indices:
+            return parts
+        sent = torch.cat([parts[index]["input_scale"] for index in indices])
+        kept = self._in_use.get(layer)
+        if kept is None:
+            kept = torch.cat([self._at_start(index) for index in indices]).to(sent.device)
+        scales = torch.where(sent == KEEP, kept, sent)
+        if adopt:
+            self._in_use[layer] = scales
+        # A loader may write to what it is given, and a copy plan reads it in words of up to 16 bytes.
+        pieces = [piece.clone() for piece in scales.split([self._entries[index].count for index in indices])]
+        filled = {index: {**parts[index], "input_scale": piece} for index, piece in zip(indices, pieces, strict=True)}
+        return {**parts, **filled}
+
+    def _at_start(self, index: int) -> torch.Tensor:
+        entry = self._entries[index]
+        if entry.name in self._stored:
+            return self._stored[entry.name]
+        return torch.full((entry.count,), DEFAULT_INPUT_SCALE, dtype=torch.float32, device="cpu")

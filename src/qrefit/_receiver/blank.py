@@ -11,8 +11,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from qrefit._receiver.census import MAX_DEPTH, attributes, has_bytes, is_helper, slots, walk
-from qrefit._receiver.storage import address, bits, view, whole
+from qrefit._receiver.census import MAX_DEPTH, address, attributes, bits, has_bytes, is_helper, slots, view, walk, whole
 
 _SMALL = 1 << 20
 _CONTAINERS = (dict, list, tuple, set)

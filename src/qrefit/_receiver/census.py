@@ -1,4 +1,7 @@
-"""Finds every tensor reachable from a module: parameters, buffers, plain attributes and its helper objects' own."""
+"""Finds every tensor reachable from a module, and sees it as bytes in a storage, apart from the engine's wrappers.
+
+That takes in parameters, buffers, plain attributes and those of the module's helper objects.
+"""
 
 import enum
 import functools
@@ -17,6 +20,7 @@ Path = tuple[Any, ...]
 MAX_DEPTH = 6
 _FOREIGN = sys.stdlib_module_names | {"torch", "transformers", "triton", "numpy", "tokenizers", "zmq"}
 _MODULE_INTERNALS = frozenset(vars(nn.Module()))
+_INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _SCALARS = (str, int, float, type(None))
 
 
@@ -69,6 +73,43 @@ def walk(name: str, module: nn.Module) -> Iterator[tuple[Path, Any]]:
                 seen.add(id(value))
                 deeper += [((*path, key), child) for key, child in _children(value)]
         level = deeper
+
+
+def address(tensor: torch.Tensor) -> int:
+    """Identifies the storage behind a tensor, for as long as that storage lives."""
+    return tensor.untyped_storage().data_ptr()
+
+
+def whole(tensor: torch.Tensor) -> torch.Tensor:
+    """All the bytes of a tensor's storage."""
+    return torch.empty(0, dtype=torch.uint8, device=tensor.device).set_(tensor.untyped_storage())
+
+
+def view(
+    base: torch.Tensor, dtype: torch.dtype, offset: int, shape: tuple[int, ...], stride: tuple[int, ...]
+) -> torch.Tensor:
+    """A view that starts `offset` bytes into `base`."""
+    start = base.storage_offset() * base.element_size() + offset
+    if start % dtype.itemsize:
+        raise ValueError(f"a view of {dtype} cannot start at byte {start} of its storage")
+    blank = torch.empty(0, dtype=dtype, device=base.device)
+    return blank.set_(base.untyped_storage(), start // dtype.itemsize, shape, stride)
+
+
+def bits(tensor: torch.Tensor) -> torch.Tensor:
+    """The same memory as integers, which can be written whatever its owner's flags, and compared despite NaN."""
+    shape = tuple(min(size, 1) if step == 0 else size for size, step in zip(tensor.shape, tensor.stride(), strict=True))
+    return view(tensor, _INTEGERS.get(tensor.element_size(), tensor.dtype), 0, shape, tensor.stride())
+
+
+def layout(tensor: torch.Tensor) -> tuple[object, ...]:
+    """What a captured kernel assumes about a tensor, apart from its address."""
+    stride = tuple(step if size > 1 else 0 for size, step in zip(tensor.shape, tensor.stride(), strict=True))
+    return tuple(tensor.shape), tensor.dtype, stride, tensor.device.type
+
+
+def same(first: torch.Tensor, second: torch.Tensor) -> bool:
+    return layout(first) == layout(second) and torch.equal(bits(first), bits(second))
 
 
 def has_bytes(value: object) -> bool:

@@ -16,9 +16,9 @@ from qrefit._manifest import EXPERT, Entry, Manifest, naming
 from qrefit._receiver.adapter import Adapter
 from qrefit._receiver.blank import Blank
 from qrefit._receiver.census import Path, dotted, fetch
-from qrefit._receiver.notices import Notices
 from qrefit._receiver.reach import Reach, Sample, Slot, Survey, samples_of
-from qrefit._receiver.site import Site, find_sites
+from qrefit._receiver.scope import find_sites
+from qrefit._receiver.site import Notices, Site
 
 _QUANTIZE_IT = "Give that layer the engine's format in the recipe, or leave all such layers in full precision."
 

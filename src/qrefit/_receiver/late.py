@@ -13,8 +13,7 @@ import torch
 from torch import nn
 
 from qrefit._errors import SyncError
-from qrefit._receiver.census import Path, dotted, fetch, has_bytes, take_census
-from qrefit._receiver.storage import address, bits, same
+from qrefit._receiver.census import Path, address, bits, dotted, fetch, has_bytes, same, take_census
 
 _MAX_PADDING = 4
 _buffers = attrgetter("_buffers")

@@ -1,18 +1,32 @@
 """Rebuilds one layer: load, post-process, and fold the result into the storage that the engine already uses."""
 
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import torch
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from qrefit._errors import SyncError
+from qrefit._kernels.gather import gather_into
+from qrefit._kernels.gather_table import Gather
 from qrefit._plan.boxes import Need
 from qrefit._receiver.blank import Seed
-from qrefit._receiver.census import Census, Path, dotted, fetch, has_bytes, take_census
-from qrefit._receiver.plan import Compact, Plan
-from qrefit._receiver.shortcut import Shortcut
-from qrefit._receiver.site import Image, Site, Staging
-from qrefit._receiver.storage import address, bits, layout, same
+from qrefit._receiver.census import (
+    Census,
+    Path,
+    address,
+    bits,
+    dotted,
+    fetch,
+    has_bytes,
+    layout,
+    same,
+    take_census,
+    view,
+    whole,
+)
+from qrefit._receiver.site import Compact, Image, Plan, Site, Staging
 
 
 def check_fit(rebuilt: Mapping[Path, torch.Tensor], live: Mapping[Path, torch.Tensor], paths: Iterable[Path]) -> None:
@@ -32,6 +46,67 @@ def check_fit(rebuilt: Mapping[Path, torch.Tensor], live: Mapping[Path, torch.Te
                 continue
             cause = "shares its storage with other tensors after a rebuild than it does live"
         raise SyncError(f"{dotted(path)} {cause}. This back end cannot be refitted in place; choose another.")
+
+
+class TapeView:
+    """A view of one of the tape's storages. Not a tuple, which PyTorch's tree functions would take apart."""
+
+    def __init__(self, number: int, tensor: torch.Tensor) -> None:
+        self.number = number
+        offset = int(tensor.storage_offset()) * tensor.element_size()
+        self.geometry = tensor.dtype, offset, tuple(tensor.shape), tensor.stride()
+
+
+class TapeStep(NamedTuple):
+    func: Any
+    arguments: Any
+    results: list[int]
+    answer: Any  # A Python value that the operation returned, and on which the engine may have branched.
+
+
+class Tape(NamedTuple):
+    """Recorded PyTorch operations that can be played on other inputs."""
+
+    steps: list[TapeStep]
+    initial: dict[int, torch.Tensor]  # What the other storages that it writes held before.
+
+    def play(self, inputs: Mapping[int, torch.Tensor]) -> dict[int, torch.Tensor] | None:
+        """Every storage by its number, or None if the engine's code would have taken another branch."""
+        storages = {number: storage.clone() for number, storage in (*self.initial.items(), *inputs.items())}
+        for func, arguments, results, answer in self.steps:
+            args, kwargs = tree_map_only(TapeView, lambda slot: view(storages[slot.number], *slot.geometry), arguments)
+            result = func(*args, **kwargs)
+            if answer is not None and result != answer:
+                return None
+            storages.update(zip(results, map(whole, filter(has_bytes, tree_leaves(result))), strict=True))
+        return storages
+
+
+@dataclass(frozen=True, slots=True)
+class Shortcut:
+    """A faster stand-in for one module's post-processing.
+
+    Outputs are whole storages, each named by a path from the module.
+    """
+
+    gathers: dict[Path, tuple[int, Gather]]
+    constants: dict[Path, torch.Tensor]
+    tape: Tape
+    tape_inputs: frozenset[int]
+    tape_outputs: dict[Path, int]
+
+    def apply(self, loaded: Callable[[int], torch.Tensor], outputs: Mapping[Path, torch.Tensor]) -> bool:
+        """False, with nothing written, if these weights need the engine's own code."""
+        played = self.tape.play({index: loaded(index) for index in self.tape_inputs})
+        if played is None:
+            return False
+        for path, (index, gather) in self.gathers.items():
+            gather_into(outputs[path], loaded(index), gather)
+        for path, number in self.tape_outputs.items():
+            outputs[path].copy_(played[number])
+        for path, constant in self.constants.items():
+            outputs[path].copy_(constant)
+        return True
 
 
 @dataclass(frozen=True, slots=True)

@@ -13,9 +13,8 @@ from qrefit._dialects import Dialect
 from qrefit._errors import RecipeError
 from qrefit._manifest import Entry
 from qrefit._plan.boxes import Parts
-from qrefit._receiver.census import Path, dotted, take_census
-from qrefit._receiver.layer import Layer, check_fit
-from qrefit._receiver.plan import Plan
+from qrefit._receiver.census import Path, address, dotted, take_census, whole
+from qrefit._receiver.layer import Layer, Shortcut, check_fit
 from qrefit._receiver.probe import probe_parts
 from qrefit._receiver.rehearsal import (
     Rehearsal,
@@ -27,11 +26,9 @@ from qrefit._receiver.rehearsal import (
     touched_in,
     trace_loader,
 )
-from qrefit._receiver.scope import ancestors
 from qrefit._receiver.share import Shares
-from qrefit._receiver.shortcut import MIN_OPERATIONS, Shortcut, propose_shortcut
-from qrefit._receiver.site import Image, Site, Staging
-from qrefit._receiver.storage import address, whole
+from qrefit._receiver.shortcut import MIN_OPERATIONS, propose_shortcut
+from qrefit._receiver.site import Image, Plan, Site, Staging, ancestors
 
 _log = logging.getLogger("qrefit")
 

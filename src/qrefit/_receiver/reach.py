@@ -12,11 +12,9 @@ import torch
 
 from qrefit._dialects import Dialect, members
 from qrefit._manifest import Entry
-from qrefit._receiver.census import Path, has_bytes
-from qrefit._receiver.plan import Copy
+from qrefit._receiver.census import Path, address, bits, has_bytes, same, view
 from qrefit._receiver.probe import probe_parts
-from qrefit._receiver.site import Site, Staging
-from qrefit._receiver.storage import address, bits, same, view
+from qrefit._receiver.site import Copy, Site, Staging
 from qrefit._receiver.trace import Trace
 
 

@@ -12,19 +12,17 @@ from qrefit._errors import QrefitError, SyncError
 from qrefit._manifest import EXPERT, Manifest
 from qrefit._plan.boxes import Need, Parcel, Parts, Run
 from qrefit._receiver.adapter import Adapter
-from qrefit._receiver.assembly import Assembly, Wanted, wanted_of
+from qrefit._receiver.assembly import Assembly, KeptScales, Wanted, wanted_of
 from qrefit._receiver.blank import Blank
-from qrefit._receiver.census import dotted, take_census
+from qrefit._receiver.census import address, dotted, take_census, whole
 from qrefit._receiver.guards import guard_layers, refuse_unplaced
-from qrefit._receiver.kept_scales import KeptScales
 from qrefit._receiver.late import LateTensors
 from qrefit._receiver.layer import Layer
 from qrefit._receiver.learn import Learner
-from qrefit._receiver.notices import Notices
 from qrefit._receiver.probe import probe_parts
 from qrefit._receiver.rollback import Rollback
-from qrefit._receiver.site import Image, find_sites
-from qrefit._receiver.storage import address, whole
+from qrefit._receiver.scope import find_sites
+from qrefit._receiver.site import Image, Notices
 from qrefit._receiver.unwritten import Unwritten
 from qrefit._weights.stored_scales import StoredScales
 

@@ -6,12 +6,9 @@ from dataclasses import dataclass, replace
 import torch
 
 from qrefit._receiver.blank import Seed
-from qrefit._receiver.census import Census, Path, take_census
-from qrefit._receiver.plan import Plan
-from qrefit._receiver.scope import ancestors
-from qrefit._receiver.site import Image, Site, Staging
-from qrefit._receiver.storage import address, layout, same
-from qrefit._receiver.trace import Marking, Trace
+from qrefit._receiver.census import Census, Path, address, layout, same, take_census
+from qrefit._receiver.site import Image, Plan, Site, Staging, ancestors
+from qrefit._receiver.trace import Marking, Trace, without_pools
 
 
 @dataclass(slots=True)
@@ -92,7 +89,7 @@ def trace_loader(site: Site, image: Image) -> Plan:
     """A proposal, yet to be checked."""
     staging, stacks = Staging(), site.stacks(image)
     storages = [staging[seed] for seed in site.seeds]
-    with site.staged(site.scope, staging), Trace(stacks, storages) as trace:
+    with site.staged(site.scope, staging), without_pools(), Trace(stacks, storages) as trace:
         site.load(image)
 
     def is_unused(name: str) -> bool:

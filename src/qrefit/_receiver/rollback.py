@@ -5,7 +5,7 @@ from collections.abc import Mapping
 import torch
 
 from qrefit._manifest.entry import aligned
-from qrefit._receiver.notices import Notices
+from qrefit._receiver.site import Notices
 
 
 def _copy(targets: list[torch.Tensor], sources: list[torch.Tensor]) -> None:

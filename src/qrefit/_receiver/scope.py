@@ -4,10 +4,9 @@ from collections.abc import Iterable, Mapping
 
 from torch import nn
 
-
-def ancestors(names: Iterable[str]) -> set[str]:
-    split = [name.split(".") for name in names if name]
-    return {".".join(parts[:end]) for parts in split for end in range(len(parts))}
+from qrefit._receiver.adapter import Adapter
+from qrefit._receiver.blank import Blank
+from qrefit._receiver.site import Notices, Site, ancestors
 
 
 def _block(layer: str, numbered: Mapping[str, list[str]]) -> str | None:
@@ -36,3 +35,11 @@ def find_scopes(layers: Iterable[str], modules: Mapping[str, nn.Module]) -> dict
         if not owners and (name not in above or module._parameters or module._buffers):
             rest.append(name)
     return {layer: rest if block is None else subtrees[block] for layer, block in blocks.items()}
+
+
+def find_sites(layers: Iterable[str], adapter: Adapter, blank: Blank, notices: Notices) -> dict[str, Site]:
+    sites = {}
+    for name, scope in find_scopes(layers, blank.modules).items():
+        seeds = list(dict.fromkeys(seed for module in scope for seed in blank.seeds[module]))
+        sites[name] = Site(name, adapter, blank, scope, seeds, notices)
+    return sites

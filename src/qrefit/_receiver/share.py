@@ -13,10 +13,10 @@ import torch
 from qrefit._dialects import Dialect
 from qrefit._formats import FORMATS
 from qrefit._manifest import Entry
-from qrefit._plan.boxes import Need, Parts, block_of, whole_need
+from qrefit._plan.boxes import Need, Parts, block_of, copy_box, whole_need
 from qrefit._receiver.assembly import Wanted
-from qrefit._receiver.plan import Compact, Copy, Plan, Side, widen
-from qrefit._receiver.site import Image, Site, Staging
+from qrefit._receiver.site import Compact, Copy, Image, Plan, Side, Site, Staging
+from qrefit._receiver.trace import widen
 
 Masks = list[np.ndarray]
 
@@ -250,9 +250,10 @@ class Shares:
         """None unless the re-based copies give the bytes of the plan, which has been held against the loader."""
         cropped = dict(whole)
         for index, need in needs.items():
-            wanted = Wanted(self._entries[index], need)
-            cropped[index] = wanted.allocate(whole[index]["data"].device)
-            wanted.take(whole[index], wanted.whole, cropped[index])
+            entry, wanted = self._entries[index], Wanted(self._entries[index], need)
+            cropped[index] = wanted.parts(wanted.allocate(whole[index]["data"].device))
+            for piece, frame in wanted.cut(wanted.whole).pieces:
+                copy_box(entry, whole[index], wanted.whole, piece, cropped[index], frame)
             if "input_scale" in whole[index]:
                 cropped[index]["input_scale"] = whole[index]["input_scale"]
         large, small = (site.stacks(self._spell(parts)) for parts in (whole, cropped))

@@ -1,4 +1,4 @@
-"""Stands in for a post-processing step that loops over experts in Python, at thousands of launches a layer.
+"""Learns a stand-in for a post-processing step that loops over experts in Python, at thousands of launches a layer.
 
 Such steps mostly rearrange bytes. So each large output is made by one learned gather, each small one by a tape of the
 engine's own operations, and the rest is constant. No layout is written down here: all of it is observed, and a short
@@ -6,20 +6,17 @@ cut is used only for a layer on which it gave the engine's bytes.
 """
 
 import contextlib
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable
 from typing import Any
 
 import torch
 
-from qrefit._kernels.gather import gather_into
 from qrefit._kernels.gather_table import Gather
-from qrefit._receiver.census import Census, Path, take_census
+from qrefit._receiver.census import Census, Path, address, take_census, whole
+from qrefit._receiver.layer import Shortcut
 from qrefit._receiver.permutation import learn_codes, learn_scales
-from qrefit._receiver.plan import Plan
-from qrefit._receiver.site import Image, Site, Staging
-from qrefit._receiver.storage import address, whole
-from qrefit._receiver.tape import Recorder, Taint, Tape
+from qrefit._receiver.site import Image, Plan, Site, Staging
+from qrefit._receiver.tape import Recorder, Taint
 
 # A step with fewer operations is about as fast as its short cut.
 MIN_OPERATIONS = 48
@@ -29,33 +26,6 @@ _MAX_TAPE = 32
 _ALPHABETS = {torch.uint8: range(255), torch.float8_e4m3fn: range(0x7F)}
 
 Storages = dict[int, torch.Tensor]  # By the index of the blank storage in its site.
-
-
-@dataclass(frozen=True, slots=True)
-class Shortcut:
-    """A faster stand-in for one module's post-processing.
-
-    Outputs are whole storages, each named by a path from the module.
-    """
-
-    gathers: dict[Path, tuple[int, Gather]]
-    constants: dict[Path, torch.Tensor]
-    tape: Tape
-    tape_inputs: frozenset[int]
-    tape_outputs: dict[Path, int]
-
-    def apply(self, loaded: Callable[[int], torch.Tensor], outputs: Mapping[Path, torch.Tensor]) -> bool:
-        """False, with nothing written, if these weights need the engine's own code."""
-        played = self.tape.play({index: loaded(index) for index in self.tape_inputs})
-        if played is None:
-            return False
-        for path, (index, gather) in self.gathers.items():
-            gather_into(outputs[path], loaded(index), gather)
-        for path, number in self.tape_outputs.items():
-            outputs[path].copy_(played[number])
-        for path, constant in self.constants.items():
-            outputs[path].copy_(constant)
-        return True
 
 
 class _Study:

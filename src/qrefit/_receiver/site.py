@@ -1,8 +1,10 @@
-"""The steps of a cold load, for one layer of an engine's model."""
+"""The steps of a cold load, for one layer of an engine's model, and the copy plan that stands in for its loader."""
 
-from collections.abc import Callable, Collection, Iterable, Iterator
+import math
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import nn
@@ -10,12 +12,95 @@ from torch import nn
 from qrefit._dialects import members
 from qrefit._receiver.adapter import Adapter
 from qrefit._receiver.blank import Blank, Seed
-from qrefit._receiver.notices import Notices
-from qrefit._receiver.plan import Plan
-from qrefit._receiver.scope import ancestors, find_scopes
+from qrefit._receiver.census import view
 
 # A layer's checkpoint tensors: for each entry, its names and their [members, ...] stacks.
 Image = list[dict[str, torch.Tensor]]
+
+
+def ancestors(names: Iterable[str]) -> set[str]:
+    split = [name.split(".") for name in names if name]
+    return {".".join(parts[:end]) for parts in split for end in range(len(parts))}
+
+
+class Notices:
+    """Slower paths that a receiver took, once for each cause. They go to the trainer: an engine's log is often off."""
+
+    def __init__(self) -> None:
+        self._kinds: set[str] = set()
+        self._waiting: list[str] = []
+
+    def add(self, template: str, *values: object) -> None:
+        if template not in self._kinds:
+            self._kinds.add(template)
+            self._waiting.append(template.format(*values))
+
+    def take(self) -> list[str]:
+        waiting, self._waiting = self._waiting, []
+        return waiting
+
+
+class Side(NamedTuple):
+    """The source or the target of a copy, within its storage."""
+
+    dtype: torch.dtype
+    offset: int  # In bytes.
+    stride: tuple[int, ...]  # In elements.
+
+
+class Copy(NamedTuple):
+    """One strided copy.
+
+    From a stack of checkpoint tensors, or from a number, into one of the layer's blank storages.
+    """
+
+    stack: str | None
+    storage: int
+    shape: tuple[int, ...]
+    source: Side
+    target: Side
+    value: float = 0
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.target.dtype.itemsize
+
+
+class Compact(NamedTuple):
+    """How a plan reads stacks that hold only the rank's share."""
+
+    shapes: Mapping[str, torch.Size]  # Of those stacks that are smaller for it.
+    copies: Mapping[Copy, tuple[Copy, ...]]  # What stands in for each copy from them.
+
+    def choose(self, copies: Iterable[Copy], stacks: Mapping[str, torch.Tensor]) -> Iterator[Copy]:
+        """A stack that came whole keeps its copies."""
+        for copy in copies:
+            if copy.stack and stacks[copy.stack].shape == self.shapes.get(copy.stack):
+                yield from self.copies[copy]
+            else:
+                yield copy
+
+
+@dataclass(frozen=True, slots=True)
+class Plan:
+    """What the loader does with a layer: a few strided `copies`, then the loader for the stacks that are `left`."""
+
+    copies: tuple[Copy, ...]
+    left: frozenset[str]
+    written: frozenset[int]  # Storages that the loader was seen to write,
+    covered: frozenset[int]  # and those that the copies overwrite in full.
+    unused: frozenset[str] = frozenset()  # Stacks that make no difference in this rank.
+
+    def run(
+        self, stacks: Mapping[str, torch.Tensor], storage: Callable[[int], torch.Tensor], compact: Compact | None = None
+    ) -> None:
+        copies = compact.choose(self.copies, stacks) if compact and compact.shapes else self.copies
+        for stack, index, shape, source, target, value in copies:
+            into = view(storage(index), target.dtype, target.offset, shape, target.stride)
+            if stack is None:
+                into.fill_(value)
+            else:
+                into.copy_(view(stacks[stack], source.dtype, source.offset, shape, source.stride))
 
 
 class Staging(dict[Seed, torch.Tensor]):
@@ -65,11 +150,3 @@ class Site:
     def post_process(self, names: Collection[str]) -> None:
         for module in self.modules(names).values():
             self.adapter.post_process(module)
-
-
-def find_sites(layers: Iterable[str], adapter: Adapter, blank: Blank, notices: Notices) -> dict[str, Site]:
-    sites = {}
-    for name, scope in find_scopes(layers, blank.modules).items():
-        seeds = list(dict.fromkeys(seed for module in scope for seed in blank.seeds[module]))
-        sites[name] = Site(name, adapter, blank, scope, seeds, notices)
-    return sites

@@ -1,48 +1,14 @@
 """Records the PyTorch operations that follow from some storages, so that they can be repeated without the rest."""
 
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from qrefit._receiver.census import has_bytes
-from qrefit._receiver.storage import address, view, whole
+from qrefit._receiver.census import address, has_bytes, whole
+from qrefit._receiver.layer import Tape, TapeStep, TapeView
 from qrefit._receiver.trace import Watch
-
-
-class _Slot:
-    """A view of one of the tape's storages. Not a tuple, which PyTorch's tree functions would take apart."""
-
-    def __init__(self, number: int, tensor: torch.Tensor) -> None:
-        self.number = number
-        offset = int(tensor.storage_offset()) * tensor.element_size()
-        self.geometry = tensor.dtype, offset, tuple(tensor.shape), tensor.stride()
-
-
-class _Step(NamedTuple):
-    func: Any
-    arguments: Any
-    results: list[int]
-    answer: Any  # A Python value that the operation returned, and on which the engine may have branched.
-
-
-class Tape(NamedTuple):
-    """Recorded PyTorch operations that can be played on other inputs."""
-
-    steps: list[_Step]
-    initial: dict[int, torch.Tensor]  # What the other storages that it writes held before.
-
-    def play(self, inputs: Mapping[int, torch.Tensor]) -> dict[int, torch.Tensor] | None:
-        """Every storage by its number, or None if the engine's code would have taken another branch."""
-        storages = {number: storage.clone() for number, storage in (*self.initial.items(), *inputs.items())}
-        for func, arguments, results, answer in self.steps:
-            args, kwargs = tree_map_only(_Slot, lambda slot: view(storages[slot.number], *slot.geometry), arguments)
-            result = func(*args, **kwargs)
-            if answer is not None and result != answer:
-                return None
-            storages.update(zip(results, map(whole, filter(has_bytes, tree_leaves(result))), strict=True))
-        return storages
 
 
 class Taint(Watch):
@@ -79,7 +45,7 @@ class Recorder(Watch):
         return self.numbers.setdefault(address(tensor), -len(self._alive))
 
     def _recorded(self, tensor: torch.Tensor) -> Any:
-        return _Slot(self.numbers[address(tensor)], tensor) if address(tensor) in self.numbers else tensor.clone()
+        return TapeView(self.numbers[address(tensor)], tensor) if address(tensor) in self.numbers else tensor.clone()
 
     def saw(self, func: Any, args: Any, kwargs: Any, operands: list[torch.Tensor], result: Any) -> None:
         if not any(address(operand) in self.numbers for operand in operands):
@@ -91,4 +57,4 @@ class Recorder(Watch):
                 self.tape.initial[self._number(tensor)] = whole(tensor).clone()
         arguments = tree_map_only(torch.Tensor, self._recorded, (args, kwargs))
         answer = result if isinstance(result, (bool, int, float)) else None
-        self.tape.steps.append(_Step(func, arguments, list(map(self._number, results)), answer))
+        self.tape.steps.append(TapeStep(func, arguments, list(map(self._number, results)), answer))

@@ -1,21 +1,26 @@
 """Watches the PyTorch operations of an engine's loader, and proposes a copy plan.
 
-It sees neither other threads nor hand-written kernels. A proposal counts only once its result has been compared with
-the loader's.
+It sees neither hand-written kernels nor threads, but for those of a pool. A proposal counts only once its result
+has been compared with the loader's.
 """
 
+import math
+import threading
 from bisect import bisect_right
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
+from typing import Any, NamedTuple
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from qrefit._receiver.census import has_bytes
-from qrefit._receiver.plan import Copy, Plan, Side, merge
-from qrefit._receiver.storage import address, whole
+from qrefit._receiver.census import address, has_bytes, whole
+from qrefit._receiver.site import Copy, Plan, Side
 
 _aten = torch.ops.aten
+# PyTorch moves strided data an element at a time, so the widest element is by far the fastest.
+_WIDE = (torch.complex128, torch.int64, torch.int32, torch.int16, torch.uint8)
 
 
 def _tensors(values: Iterable[Any]) -> Iterator[torch.Tensor]:
@@ -24,6 +29,51 @@ def _tensors(values: Iterable[Any]) -> Iterator[torch.Tensor]:
             yield from _tensors(value)
         elif has_bytes(value):
             yield value
+
+
+def _repeat(copy: Copy, count: int, source_step: int, target_step: int) -> Copy:
+    def outer(side: Side, step: int) -> Side:
+        return side._replace(stride=(step // side.dtype.itemsize, *side.stride))
+
+    source, target = outer(copy.source, source_step), outer(copy.target, target_step)
+    return copy._replace(shape=(count, *copy.shape), source=source, target=target)
+
+
+def widen(copy: Copy) -> Copy:
+    source, target = sides = copy.source, copy.target
+    if copy.stack is None or source.dtype != target.dtype or (source.stride[-1], target.stride[-1]) != (1, 1):
+        return copy
+    size = source.dtype.itemsize
+    lengths = [step * size for step in (copy.shape[-1], *source.stride[:-1], *target.stride[:-1])]
+    common = math.gcd(source.offset, target.offset, *lengths)
+    wide = next(dtype for dtype in _WIDE if common % dtype.itemsize == 0)
+    source, target = (Side(wide, s.offset, (*(n * size // wide.itemsize for n in s.stride[:-1]), 1)) for s in sides)
+    return copy._replace(shape=(*copy.shape[:-1], lengths[0] // wide.itemsize), source=source, target=target)
+
+
+def merge(copies: Iterable[Copy]) -> tuple[Copy, ...]:
+    """Joins copies that differ only in evenly spaced offsets, as those of a layer's experts do."""
+    alike: dict[Copy, list[tuple[int, int]]] = {}
+    for copy in copies:
+        pattern = copy._replace(source=copy.source._replace(offset=0), target=copy.target._replace(offset=0))
+        alike.setdefault(pattern, []).append((copy.source.offset, copy.target.offset))
+    merged = []
+    for pattern, offsets in alike.items():
+        start = 0
+        while start < len(offsets):
+            (source, target), following = offsets[start], offsets[min(start + 1, len(offsets) - 1)]
+            steps = max(following[0] - source, 0), max(following[1] - target, 0)
+            count = 1
+            for later in offsets[start + 1 :] if steps[1] else ():
+                if later != (source + count * steps[0], target + count * steps[1]):
+                    break
+                count += 1
+            first = pattern._replace(
+                source=pattern.source._replace(offset=source), target=pattern.target._replace(offset=target)
+            )
+            merged.append(widen(_repeat(first, count, *(steps if count > 1 else (0, 0)))))
+            start += count
+    return tuple(merged)
 
 
 class Watch(TorchDispatchMode):
@@ -73,6 +123,44 @@ class Marking(Watch):
         return len(raw) >= 4 and int(raw[0]) == cls._MARK and bool((raw == cls._MARK).all())
 
 
+@contextmanager
+def without_pools() -> Iterator[None]:
+    """Has this thread do at once what it submits to a thread pool, where a trace would not see it."""
+    submit, thread = ThreadPoolExecutor.submit, threading.current_thread()
+
+    def run_here(pool: ThreadPoolExecutor, function: Any, /, *args: Any, **kwargs: Any) -> Future[Any]:
+        if threading.current_thread() is not thread:
+            return submit(pool, function, *args, **kwargs)
+        future: Future[Any] = Future()
+        future.set_result(function(*args, **kwargs))
+        return future
+
+    ThreadPoolExecutor.submit = run_here  # type: ignore[method-assign, assignment]
+    try:
+        yield
+    finally:
+        ThreadPoolExecutor.submit = submit  # type: ignore[method-assign]
+
+
+class _Temporary(NamedTuple):
+    """A loader's own copy of a view of a stack, as `contiguous` makes."""
+
+    tensor: torch.Tensor  # Held, so that no other gets its address.
+    original: torch.Tensor
+
+    def origin(self, part: torch.Tensor) -> torch.Tensor | None:
+        """The view of the stack that holds the same values as `part`, if that is the temporary, or it narrowed."""
+        if (part.dtype, part.stride()) != (self.tensor.dtype, self.tensor.stride()):
+            return None
+        found, offset = self.original, int(part.storage_offset())
+        for axis in sorted(range(part.ndim), key=part.stride().__getitem__, reverse=True):
+            start, offset = divmod(offset, part.stride(axis)) if found.shape[axis] > 1 else (0, offset)
+            if start + part.shape[axis] > found.shape[axis]:
+                return None
+            found = found.narrow(axis, start, part.shape[axis])
+        return found
+
+
 class Trace(Watch):
     """Records plain copies from `stacks` into `storages`, and which of either took part in anything else."""
 
@@ -86,13 +174,27 @@ class Trace(Watch):
         self._written: set[int] = set()
         self._odd_stacks: set[str] = set()
         self._odd_storages: set[int] = set()
+        self._temporaries: dict[int, _Temporary] = {}
+        self._unfollowed: dict[int, str] = {}  # The stacks of temporaries that were not copied on, and so may be kept.
 
     def _locate(self, tensor: torch.Tensor) -> tuple[str, int] | None:
         start, size, name = self._spans[bisect_right(self._starts, tensor.data_ptr()) - 1]
         return (name, tensor.data_ptr() - start) if 0 <= tensor.data_ptr() - start < size else None
 
+    def _origin(self, tensor: torch.Tensor) -> torch.Tensor:
+        temporary = self._temporaries.get(address(tensor))
+        origin = temporary.origin(tensor) if temporary else None
+        return tensor if origin is None else origin
+
+    def _odd(self) -> set[str]:
+        return self._odd_stacks | set(self._unfollowed.values())
+
     def saw(self, func: Any, args: Any, kwargs: Any, operands: list[torch.Tensor], result: Any) -> None:
         into = args[0] if args else None
+        if func is _aten.clone.default and (found := self._locate(operands[0])):
+            self._temporaries[address(result)] = _Temporary(result, operands[0])
+            self._unfollowed[address(result)] = found[0]
+            return
         if into is operands[0] and (storage := self._storages.get(address(into))) is not None:
             if func._schema.is_mutable:
                 self._written.add(storage)
@@ -101,27 +203,30 @@ class Trace(Watch):
             if func in (_aten.zero_.default, _aten.fill_.Scalar):
                 self._copies.append(Copy(None, storage, shape, target._replace(offset=0), target, *args[1:]))
                 return
-            if func in (_aten.copy_.default, _aten.fill_.Tensor) and (found := self._locate(operands[-1])):
-                source = Side(operands[-1].dtype, found[1], operands[-1].expand(shape).stride())
+            read = self._origin(operands[-1])
+            if func in (_aten.copy_.default, _aten.fill_.Tensor) and (found := self._locate(read)):
+                source = Side(read.dtype, found[1], read.expand(shape).stride())
+                self._unfollowed.pop(address(operands[-1]), None)
                 self._copies.append(Copy(found[0], storage, shape, source, target))
                 return
         for operand in operands:
-            if found := self._locate(operand):
+            temporary = self._temporaries.get(address(operand))
+            if found := self._locate(temporary.original if temporary else operand):
                 self._odd_stacks.add(found[0])
             elif address(operand) in self._storages:
                 self._odd_storages.add(self._storages[address(operand)])
 
     def read(self) -> set[str]:
         """The stacks that the loader was seen to use."""
-        return self._odd_stacks | {copy.stack for copy in self._copies if copy.stack}
+        return self._odd() | {copy.stack for copy in self._copies if copy.stack}
 
     def plain_copies(self, stack: str) -> list[Copy]:
         """The copies from this stack, if the loader was seen to do nothing else with it."""
-        return [] if stack in self._odd_stacks else [copy for copy in self._copies if copy.stack == stack]
+        return [] if stack in self._odd() else [copy for copy in self._copies if copy.stack == stack]
 
     def propose(self) -> Plan:
         """Whatever shares a storage with anything but plain copies is left to the loader."""
-        left = self._odd_stacks | {name for *_, name in self._spans} - self.read()
+        left = self._odd() | {name for *_, name in self._spans} - self.read()
         odd = set(self._odd_storages)
         copies = merge(self._copies)
         while tainted := [copy for copy in copies if copy.storage in odd or copy.stack in left]:

@@ -8,8 +8,7 @@ import torch
 import xxhash
 from torch import nn
 
-from qrefit._receiver.census import Path, dotted, has_bytes
-from qrefit._receiver.storage import address, bits
+from qrefit._receiver.census import Path, address, bits, dotted, has_bytes
 
 _ROW_BYTES = 8 << 10
 

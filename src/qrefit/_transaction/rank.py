@@ -15,7 +15,7 @@ import xxhash
 from qrefit._errors import QrefitError, SyncError
 from qrefit._plan.boxes import Parcel, read_runs
 from qrefit._receiver import Receiver
-from qrefit._receiver.storage import bits
+from qrefit._receiver.census import bits
 from qrefit._transaction.keeper import Keeper
 from qrefit._transaction.pulses import Address, start_pulse
 from qrefit._transport.broadcast import Member
