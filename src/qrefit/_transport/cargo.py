@@ -1,5 +1,6 @@
 """What a lane carries, and the two ends of the mover that carries it."""
 
+import contextlib
 import threading
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -67,14 +68,17 @@ def own_stream(device: torch.device) -> "torch.cuda.Stream | None":
     return torch.cuda.Stream(device) if device.type == "cuda" else None
 
 
+def on_stream(stream: "torch.cuda.Stream | None") -> contextlib.AbstractContextManager[None]:
+    """`torch.cuda.stream(None)` would start CUDA in a process that has a GPU and does not use it."""
+    return contextlib.nullcontext() if stream is None else torch.cuda.stream(stream)
+
+
 def copy_now(target: torch.Tensor, source: torch.Tensor, stream: "torch.cuda.Stream | None") -> None:
     """A copy that is finished on return, so that another process may read it."""
-    if stream is None:
+    with on_stream(stream):
         target.copy_(source)
-        return
-    with torch.cuda.stream(stream):
-        target.copy_(source)
-    stream.synchronize()
+    if stream is not None:
+        stream.synchronize()
 
 
 class Giving(Protocol):

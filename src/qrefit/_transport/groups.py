@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
-from qrefit._transport.cargo import Cargo, Filling, chunks, own_stream
+from qrefit._transport.cargo import Cargo, Filling, chunks, on_stream, own_stream
 from qrefit._transport.control import TICK, Control, listen_on
 from qrefit._transport.memory import with_room
 from qrefit._transport.threads import in_background
@@ -176,7 +176,7 @@ class Receiver(_End):
         self._buffers.reverse()
         if len(self._buffers[0]) < header["size"]:
             # Memory from another stream's pool may still be in use by kernels that are queued there.
-            with torch.cuda.stream(self._stream) if self._stream else contextlib.nullcontext():
+            with on_stream(self._stream):
                 self._buffers[0] = torch.empty(with_room(header["size"]), dtype=torch.uint8, device=self._device)
         return self._buffers[0][: header["size"]]
 

@@ -6,7 +6,7 @@ from collections.abc import Callable
 import torch
 import torch.distributed as dist
 
-from qrefit._transport import groups, lending
+from qrefit._transport import groups, lending, nixl
 from qrefit._transport.cargo import Giving, Taking
 from qrefit._transport.control import Control
 from qrefit._transport.wire import Message
@@ -16,6 +16,7 @@ ENDS: dict[
 ] = {
     "cuda": (lending.Lender, lending.Borrower),
     "shm": (lending.Lender, lending.Borrower),
+    "nixl": (nixl.Exposer, nixl.Reader),
     "nccl": (groups.Sender, groups.Receiver),
     "gloo": (groups.Sender, groups.Receiver),
 }
@@ -27,7 +28,7 @@ def abilities(device: torch.device) -> Message:
     if device.type == "cuda":
         gpu = str(torch.cuda.get_device_properties(device).uuid)
         nccl = ".".join(map(str, torch.cuda.nccl.version())) if dist.is_nccl_available() else None
-    return {"gpu": gpu, "nccl": nccl, "nccl_host": os.environ.get("NCCL_HOSTID"), "nixl": False}
+    return {"gpu": gpu, "nccl": nccl, "nccl_host": os.environ.get("NCCL_HOSTID"), "nixl": bool(nixl.package())}
 
 
 def obstacle(kind: str, ours: Message, theirs: Message, is_near: bool) -> str | None:
