@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from megatron.core import parallel_state
 from megatron.core.models.gpt import GPTModel
-from megatron.core.models.gpt.gpt_layer_specs import get_gpt_decoder_block_spec
+from megatron.core.models.gpt.gpt_layer_specs import get_gpt_decoder_block_spec, get_gpt_mtp_block_spec
 from megatron.core.transformer import MLATransformerConfig, TransformerConfig
 from megatron.core.transformer.identity_op import IdentityOp
 
@@ -36,6 +36,15 @@ _IN_LAYER = {
     "self_attention.linear_kv_down_proj": "self_attn.kv_a_proj_with_mqa",
     "self_attention.linear_kv_up_proj": "self_attn.kv_b_proj",
     "self_attention.out_proj": "linear_attn.out_proj",
+    "self_attention.k_layernorm": "self_attn.k_norm",
+    "self_attention.kv_layernorm": "self_attn.kv_a_layernorm",
+    "self_attention.out_norm": "linear_attn.norm",
+}
+_FUSED_NORMS = {
+    "self_attention.linear_qkv": "input_layernorm",
+    "self_attention.linear_q_up_proj": "self_attn.q_a_layernorm",
+    "self_attention.linear_kv_up_proj": "self_attn.kv_a_layernorm",
+    "mlp.linear_fc1": "post_attention_layernorm",
 }
 
 
@@ -51,6 +60,7 @@ def checkpoint(family, **sizes):
     model = tiny_model(family, **sizes)
     generator = torch.Generator().manual_seed(0)
     for name, weight in model.named_parameters():
+        weight.data = weight.data.bfloat16().to(weight.dtype)  # Megatron keeps no parameter in float32.
         if "proj" in name and weight.ndim > 1:
             weight.data *= 0.5 + torch.rand((*weight.shape[:-1], 1), generator=generator)
     return model, dict(qrefit.export(model, qrefit.Recipe()))
@@ -72,7 +82,7 @@ def exported(model, recipe):
     return result
 
 
-def build(config, tensors, layout, edit_spec=None, dtype=torch.bfloat16, **settings):
+def build(config, tensors, layout, edit_spec=None, dtype=torch.bfloat16, padding=0, tied=False, **settings):
     """This rank's chunks."""
     _use(layout)
     config = config.get_text_config()
@@ -131,16 +141,19 @@ def build(config, tensors, layout, edit_spec=None, dtype=torch.bfloat16, **setti
                 layer.submodules.self_attention.submodules.core_attention = IdentityOp
         if edit_spec:
             edit_spec(spec.layer_specs)
+        drafts = get_gpt_mtp_block_spec(megatron, spec, False, vp_stage=stage) if megatron.mtp_num_layers else None
         model = GPTModel(
             megatron,
             spec,
-            config.vocab_size,
+            config.vocab_size + padding,
             64,
             pre_process=parallel_state.is_pipeline_first_stage(ignore_virtual=False, vp_stage=stage),
             post_process=parallel_state.is_pipeline_last_stage(ignore_virtual=False, vp_stage=stage),
             position_embedding_type="rope",
             rotary_base=config.rope_parameters["rope_theta"],
             parallel_output=False,
+            share_embeddings_and_output_weights=tied,
+            mtp_block_spec=drafts,
             vp_stage=stage,
         )
         for parameter in model.parameters():
@@ -151,7 +164,8 @@ def build(config, tensors, layout, edit_spec=None, dtype=torch.bfloat16, **setti
 
 def load(model, tensors):
     tensors = {name.replace("language_model.", ""): tensor for name, tensor in tensors.items()}
-    for name, parameter in model.named_parameters():
+    biases = [(name, buffer) for name, buffer in model.named_buffers() if name.endswith("expert_bias")]
+    for name, parameter in (*model.named_parameters(), *biases):
         if (shard := _shard(model, name, tensors)) is not None:
             assert shard.shape == parameter.shape, name
             parameter.data.copy_(shard)
@@ -161,9 +175,13 @@ def load(model, tensors):
 def _shard(model, name, tensors):
     """None for a parameter that no test depends on."""
     group = parallel_state.get_tensor_model_parallel_group()
+    if name.startswith("mtp."):
+        return None
     if name in _PLAIN:
-        tensor = tensors[_PLAIN[name]]
-        return _own(tensor, group) if tensor.ndim == 2 else tensor
+        tensor = tensors.get(_PLAIN[name], tensors["model.embed_tokens.weight"])
+        if tensor.ndim == 1:
+            return tensor
+        return _own(F.pad(tensor, (0, 0, 0, model.vocab_size - len(tensor)), value=7.0), group)
     index, module, leaf = re.fullmatch(r"decoder\.layers\.(\d+)\.(.*)\.(\w+)", name).groups()
     layer, config = model.decoder.layers[int(index)], model.config
     prefix = f"model.layers.{layer.layer_number - 1}."
@@ -172,8 +190,23 @@ def _shard(model, name, tensors):
         own = {key.replace(old, new): tensor for key, tensor in own.items()}
     own = {key.replace("shared_expert.", "shared_experts."): tensor for key, tensor in own.items()}
 
+    if leaf == "layer_norm_weight":
+        return own[f"{_FUSED_NORMS[module]}.weight"]
+    if leaf == "expert_bias":
+        return own["mlp.gate.e_score_correction_bias"]
+    if leaf == "gate_weight":
+        return own["mlp.shared_expert_gate.weight"]
+    if leaf in ("A_log", "dt_bias"):
+        return _own(own[f"linear_attn.{leaf}"], group)
+    if module.endswith("conv1d"):
+        sizes = [len(part) for part in _delta_parts(own, config)[:3]]
+        return torch.cat([_own(part, group) for part in own["linear_attn.conv1d.weight"].split(sizes)])
+    if module.endswith("q_layernorm"):
+        return own["self_attn.q_a_layernorm.weight" if config.multi_latent_attention else "self_attn.q_norm.weight"]
     if module in _IN_LAYER:
-        tensor = own[f"{_IN_LAYER[module]}.weight"]
+        tensor = own[f"{_IN_LAYER[module]}.{leaf}"]
+        if leaf == "bias":
+            return tensor
         return _own(tensor, group, int(module.endswith((".linear_proj", ".out_proj")))) if "proj" in module else tensor
     if module.endswith("linear_qkv"):
         groups = config.num_query_groups
@@ -190,8 +223,8 @@ def _shard(model, name, tensors):
             return torch.stack(stack).reshape(model.get_parameter(name).shape)
         place = int(re.search(r"\d+", module.replace("fc1", "").replace("fc2", "") + leaf)[0])
         return _mlp(own, f"mlp.experts.{numbers[place]}", module[-1], group)
-    if "linear_fc" in module and leaf == "weight":
-        return _mlp(own, module.rpartition(".")[0], module[-1], group)
+    if "linear_fc" in module:
+        return _mlp(own, module.rpartition(".")[0], module[-1], group, leaf)
     return None
 
 
@@ -199,10 +232,11 @@ def _own(tensor, group, dim=0):
     return tensor.chunk(group.size(), dim)[group.rank()]
 
 
-def _mlp(tensors, block, which, group):
+def _mlp(tensors, block, which, group, kind="weight"):
     if which == "2":
-        return _own(tensors[f"{block}.down_proj.weight"], group, 1)
-    return torch.cat([_own(tensors[f"{block}.{leaf}_proj.weight"], group) for leaf in ("gate", "up")])
+        down = tensors[f"{block}.down_proj.{kind}"]
+        return _own(down, group, 1) if kind == "weight" else down
+    return torch.cat([_own(tensors[f"{block}.{leaf}_proj.{kind}"], group) for leaf in ("gate", "up")])
 
 
 def _delta_parts(tensors, config):

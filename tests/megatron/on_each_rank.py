@@ -1,7 +1,6 @@
 """QAT on the real megatron-core. `test_two_ranks.py` runs this file on two ranks at once."""
 
 import copy
-import sys
 import weakref
 from dataclasses import replace
 
@@ -19,7 +18,6 @@ from megatron.core.transformer.torch_norm import WrappedTorchNorm
 
 import qrefit
 from qrefit import QrefitError, Recipe, RecipeError
-from tests.megatron import without_cuda
 from tests.megatron.bridge import build, checkpoint, exported, load
 
 FORMATS = ("fp8", "mxfp8", "mxfp4", "nvfp4")
@@ -27,16 +25,10 @@ TOKENS = torch.randint(256, (1, 16), generator=torch.Generator().manual_seed(0))
 # Two query groups on each rank, with heads of half a block: q, k and v are interleaved within FP8's blocks.
 HEADS = {"num_attention_heads": 8, "num_key_value_heads": 4, "num_hidden_layers": 1}
 
-pytestmark = pytest.mark.filterwarnings("ignore:Tensor parallelism cuts", "error:.*matches nothing")
-
-
-@pytest.fixture(scope="module", autouse=True)
-def ranks():
-    with pytest.MonkeyPatch.context() as patch:
-        without_cuda.start(patch)
-        yield
-        dist.barrier()
-        dist.destroy_process_group()
+pytestmark = [
+    pytest.mark.usefixtures("ranks"),
+    pytest.mark.filterwarnings("ignore:Tensor parallelism cuts", "error:.*matches nothing"),
+]
 
 
 def logits(model):
@@ -137,11 +129,7 @@ def with_delta_net(specs):
 
 
 @pytest.fixture
-def delta_net(monkeypatch):
-    """Its projections can be built and run without the package that has its recurrence."""
-    for name, module in list(sys.modules.items()):
-        if name.startswith(gated_delta_net.__name__):
-            monkeypatch.setattr(module, "HAVE_FLA", True, raising=False)
+def delta_net():
     return {"sizes": {"linear_num_value_heads": 8}, "edit_spec": with_delta_net}
 
 

@@ -1,4 +1,4 @@
-"""Starts two Gloo ranks, once. Each runs pytest on `on_each_rank.py`, since Megatron needs a process to itself."""
+"""Starts two Gloo ranks, once. Each runs pytest on `on_each_rank*.py`, since Megatron needs a process to itself."""
 
 import importlib.metadata
 import os
@@ -23,7 +23,7 @@ def test_two_ranks(tmp_path):
         # Megatron compiles its activation functions, which takes longer than all the tests.
         "TORCHDYNAMO_DISABLE": "1",
     }
-    command = [sys.executable, "-m", "pytest", "-xq", "-p", "no:cacheprovider", str(HERE / "on_each_rank.py")]
+    command = [sys.executable, "-m", "pytest", "-xq", "-p", "no:cacheprovider", *sorted(HERE.glob("on_each_rank*.py"))]
     logs, ranks = [tmp_path / f"rank{rank}.log" for rank in range(2)], []
     try:
         for rank, log in enumerate(logs):

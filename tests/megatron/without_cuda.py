@@ -2,12 +2,14 @@
 
 import contextlib
 import os
+import sys
 from datetime import timedelta
 from types import SimpleNamespace
 
 import torch
 import torch.distributed as dist
 from megatron.core import tensor_parallel
+from megatron.core.ssm import gated_delta_net
 from megatron.core.tensor_parallel import layers
 from megatron.core.transformer import multi_latent_attention, torch_norm
 from megatron.core.transformer.moe import experts, moe_utils
@@ -27,6 +29,10 @@ def start(patch):
     patch.setattr(multi_latent_attention, "HAVE_TE", False)
     # Megatron leaves norms under sequence parallelism to Apex.
     patch.setattr(torch_norm.WrappedTorchNorm, "__new__", _norm)
+    # A delta net's projections can be built and run without the package that has its recurrence.
+    for name, module in list(sys.modules.items()):
+        if name.startswith(gated_delta_net.__name__):
+            patch.setattr(module, "HAVE_FLA", True, raising=False)
 
     # One line of PyTorch for each of two CUDA extensions.
     apex = SimpleNamespace(wgrad_gemm_accum_fp32=lambda x, gradient, total: total.add_(gradient.t() @ x))

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch import nn
 
 from qrefit._errors import SyncError
 from qrefit._link.replica import Replica
@@ -20,6 +21,16 @@ from qrefit._weights.scales import KEEP, QAT
 _Covered = frozenset[tuple[str, str, torch.dtype]]
 
 
+def _model_with_qat(weights: Any) -> Any:
+    """The module that would hold the QAT of `weights`: a transformers model, or the first of Megatron's chunks."""
+    module = weights[0] if isinstance(weights, list | tuple) and weights else weights
+    while isinstance(module, nn.Module):
+        if QAT in vars(module):
+            return module
+        module = module._modules.get("module")
+    return model_of(weights)
+
+
 class Agreement:
     """A link's comparison of its trainer's QAT with its engines. It gives each warning once."""
 
@@ -31,7 +42,7 @@ class Agreement:
 
     def open(self, weights: Any, *, verify: bool, groups: Sequence[Any] = ()) -> Handover:
         """What to send in place of `weights`. Raises if their QAT has other weights than the engines would."""
-        model = model_of(weights)
+        model = _model_with_qat(weights)
         qat = getattr(model, QAT, None)
         if (
             qat is not None
@@ -39,7 +50,7 @@ class Agreement:
             and self._replicas  # A rank without engines leaves the comparison to those that have some.
             and (terms := (qat.recipe, qat.weight_only, qat.covered)) not in self._checked
         ):
-            self._check(*terms)
+            self._check(*terms, layers=getattr(qat, "layers", None))
             self._check_dtypes(model, qat.covered)
             self._checked.add(terms)
         unmeasured = KEEP if self._engines_keep_scales() else DEFAULT_INPUT_SCALE
@@ -92,7 +103,10 @@ class Agreement:
                 f"{there} and call enable_qat again."
             )
 
-    def _check(self, recipe: Recipe, weight_only: frozenset[str], covered: _Covered) -> None:
+    def _check(
+        self, recipe: Recipe, weight_only: frozenset[str], covered: _Covered, layers: frozenset[int] | None
+    ) -> None:
+        """`layers` are those of a pipeline stage, beyond which `covered` says nothing."""
         manifest = self._replicas[0].manifest
         theirs = manifest.recipe
         ours = manifest.with_recipe(replace(recipe, activations=theirs.activations, frozen=theirs.frozen))
@@ -105,11 +119,15 @@ class Agreement:
         formats = {
             piece.entry: format for name, format, _ in covered if name in sources for piece in sources[name].pieces
         }
-        if names := [e.name for i, e in enumerate(manifest.entries) if not e.frozen and formats.get(i) != e.format]:
+        differing = [e for i, e in enumerate(manifest.entries) if not e.frozen and formats.get(i) != e.format]
+        if layers is not None:
+            differing = [e for e in differing if e.layer.rpartition(".")[2] in map(str, layers)]
+        if names := [entry.name for entry in differing]:
             raise SyncError(
                 f"QAT and the engine differ in {summary(names, 3)}, though their recipes agree. Nothing changed. If "
                 "the trainer's model has other names than the checkpoint, use patterns that match both, like "
-                "`layers.0`. If the engine's checkpoint holds these layers quantized, give enable_qat link.recipe."
+                "`layers.0`, or for a Megatron model give enable_qat the checkpoint as `config`. If the engine's "
+                "checkpoint holds these layers quantized, give enable_qat link.recipe."
             )
         kinds = sorted({(entry.role, entry.format) for entry in manifest.entries if entry.format})
         for replica in self._replicas:

@@ -9,6 +9,9 @@ import torch
 from torch import nn
 
 from qrefit._errors import QrefitError
+from qrefit._manifest import Manifest
+from qrefit._qat.megatron import is_megatron
+from qrefit._sharded.megatron import Stage
 from qrefit._sharded.placement import Local, chunk, local_part
 from qrefit._storage import values_of
 from qrefit._weights.derived import is_sharded
@@ -25,11 +28,16 @@ class Reading:
     Making one involves no other rank. It gives `handover` the activation scales, which must not renew them.
     """
 
-    def __init__(self, handover: Handover) -> None:
+    def __init__(self, handover: Handover, manifest: Manifest) -> None:
         weights = handover.weights
         self.found: list[tuple[str, Local]] = []
         self.derived: list[tuple[str, Any]] = []
         self.copied_bytes = 0
+        self._stage = Stage(weights, manifest) if is_megatron(weights) else None
+        if self._stage is not None:
+            if (owner := self._stage.scales) is not None:
+                handover.take(owner.state(), owner)
+            return
         borrowed = not isinstance(weights, nn.Module | Sized)
         for name, tensor in map(_checked, self._pairs(handover)):
             if is_state(name):
@@ -71,7 +79,9 @@ class Reading:
             self.found.append((name, local))
 
     def check(self, ties: Mapping[str, str]) -> None:
-        """Call when all is read."""
+        """Completes `found`. Call it once all ranks have read without error, since Megatron's may communicate."""
+        if self._stage is not None:
+            self.found = self._stage.read()
         if self.derived:
             warnings.warn(
                 "Modules with adapters or parametrizations are merged before they are quantized: each is gathered in "

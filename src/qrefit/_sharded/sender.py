@@ -67,7 +67,7 @@ class ShardedSender(Sender):
         ranks, renew = self._ranks, handover.renew
         handover.renew = False  # It would call collectives of its own, which a rank that has failed does not reach.
         with ranks.guard():
-            reading = Reading(handover)
+            reading = Reading(handover, self._index.manifest)
             if reading.copied_bytes > self._size:
                 warnings.warn(
                     "With a process group, a one-pass stream is copied and held until the sync ends, which takes more "

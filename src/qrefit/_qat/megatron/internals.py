@@ -45,20 +45,22 @@ _REFUSED_SETTINGS = {
         "moe_megakernel_backend",
         "cache_mla_latents",
     ),
-    "stores weights in a layout that QAT does not know": (
-        "moe_single_grouped_weight",
-        "moe_mlp_glu_interleave_size",
-        "moe_shared_expert_glu_interleave_size",
-        "moe_virtual_expert_load_balance",
-    ),
     "replays what was captured, whatever QAT's scales are now": (
         "cuda_graph_impl",
         "enable_cuda_graph",
         "external_cuda_graph",
     ),
 }
+_OTHER_LAYOUTS = (
+    "moe_single_grouped_weight",
+    "moe_mlp_glu_interleave_size",
+    "moe_shared_expert_glu_interleave_size",
+    "moe_virtual_expert_load_balance",
+)
 # In the legacy grouped experts, the step between the two products.
 STACKED_ACTIVATION = "activation_func_with_probs"
+# A weight, and the ranks that share its rows.
+_Split = tuple[torch.Tensor, Any]
 
 
 @dataclass(frozen=True, eq=False)
@@ -74,6 +76,7 @@ class Linear:
     block: str  # "attention", "mlp", "shared", "gated_shared" or "experts".
     group: Any  # The ranks over which it is split, or None.
     experts: Any = None  # The module that holds all of this rank's routed experts.
+    numbers: tuple[int, ...] = (0,)  # Those of its experts, in the whole model.
 
     @property
     def config(self) -> Any:
@@ -106,6 +109,10 @@ class Linear:
                 "else. Use Megatron's DistributedDataParallel, with or without the distributed optimizer, not FSDP."
             )
         return masters
+
+    def bias_masters(self) -> list[torch.Tensor | None]:
+        """The bias that goes with each of `masters`."""
+        return [self.module._parameters.get(name.replace("weight", "bias")) for name in self.attributes]
 
     def matrices(self, weight: torch.Tensor) -> torch.Tensor:
         """A view of one parameter as `[count, outputs, inputs]`."""
@@ -160,18 +167,21 @@ def linears(layer: Any, path: str) -> Iterator[Linear]:
     shared, experts = mlp.shared_experts, mlp.experts
     gated = getattr(shared, "use_shared_expert_gate", False)
     yield from _children(shared, f"{path}.shared_experts", "gated_shared" if gated else "shared")
-    path += ".experts"
+    path, numbers = f"{path}.experts", tuple(mlp.local_expert_indices)
     if _kind(experts) == "SequentialMLP":
         for index, expert in enumerate(experts.local_experts):
-            yield from _children(expert, f"{path}.local_experts.{index}", "experts", experts)
+            yield from _children(expert, f"{path}.local_experts.{index}", "experts", experts, (numbers[index],))
     elif _runs_as(experts) == _STACKED:
         for name, role in (("weight1", "gate_up"), ("weight2", "down")):
-            yield Linear(f"{path}.{name}", mlp, "experts", experts, (name,), role, "experts", experts.tp_group, experts)
+            group = experts.tp_group
+            yield Linear(f"{path}.{name}", mlp, "experts", experts, (name,), role, "experts", group, experts, numbers)
     else:
-        yield from _children(experts, path, "experts", experts)
+        yield from _children(experts, path, "experts", experts, numbers)
 
 
-def _children(parent: Any, path: str, block: str, experts: Any = None) -> Iterator[Linear]:
+def _children(
+    parent: Any, path: str, block: str, experts: Any = None, numbers: tuple[int, ...] = (0,)
+) -> Iterator[Linear]:
     for key, role in _ROLES.get(_kind(parent), {}).items():
         module = parent._modules.get(key)
         runs_as = _runs_as(module)
@@ -179,7 +189,7 @@ def _children(parent: Any, path: str, block: str, experts: Any = None) -> Iterat
             continue
         names = tuple(f"weight{index}" for index in range(module.num_gemms)) if runs_as == _GROUPED else ("weight",)
         if all(module._parameters.get(name) is not None for name in names):
-            yield Linear(f"{path}.{key}", parent, key, module, names, role, block, _group(module), experts)
+            yield Linear(f"{path}.{key}", parent, key, module, names, role, block, _group(module), experts, numbers)
 
 
 def _group(module: Any) -> Any:
@@ -200,14 +210,66 @@ def others(layer: Any, path: str, covered: Sequence[Linear]) -> Iterator[tuple[s
                 yield _joined(path, name), f"a {type(module).__name__} in a {type(parent).__name__}"
 
 
+def find(module: Any, path: str) -> Any:
+    """The module or tensor at a dotted path, or None."""
+    for key in path.split("."):
+        module = getattr(module, key, None)
+    return module
+
+
+def stored_tensors(model: nn.Module) -> Iterator[tuple[str, torch.Tensor]]:
+    """The parameters and persistent buffers, without those of multi-token prediction."""
+    for path, module in model.named_modules():
+        if "mtp" not in path.split("."):
+            for key, tensor in (module._parameters | module._buffers).items():
+                if tensor is not None and key not in module._non_persistent_buffers_set:
+                    yield _joined(path, key), tensor
+
+
+def norm_of(module: Any) -> tuple[torch.Tensor | None, torch.Tensor | None, bool | None]:
+    """The gain and bias of a norm, or of the norm within a linear, and whether it adds 1 to the gain, if known."""
+    own = getattr(module, "_parameters", {})
+    prefix = "" if getattr(own.get("weight"), "ndim", None) == 1 else "layer_norm_"
+    adds_one = False if type(module) in (nn.RMSNorm, nn.LayerNorm) else getattr(module, "zero_centered_gamma", None)
+    return own.get(f"{prefix}weight"), own.get(f"{prefix}bias"), adds_one
+
+
+def vocabulary_of(model: Any) -> tuple[_Split | None, _Split | None, list[torch.Tensor]]:
+    """The embedding and the output layer that a chunk computes with, and its unused copies of them."""
+    table, output = find(model, "embedding.word_embeddings"), find(model, "output_layer")
+    embedding, head, copies = None, None, []
+    if find(table, "weight") is not None:
+        if model.pre_process:
+            embedding = table.weight, find(table, "tp_group")
+        else:
+            copies.append(table.weight)  # Multi-token prediction keeps one on its stage.
+    if output is not None and find(model, "share_embeddings_and_output_weights"):
+        head = model.shared_embedding_or_output_weight(), find(output, "tp_group")
+        copies.append(find(output, "weight"))
+    elif find(output, "weight") is not None:
+        head = output.weight, find(output, "tp_group")
+    return embedding, head, copies
+
+
 def check_settings(config: Any) -> None:
     for cause, names in _REFUSED_SETTINGS.items():
         for name in names:
             if (value := getattr(config, name, None)) not in (None, False, "none"):
                 raise QrefitError(f"Megatron's {name}={value!r} {cause}. Turn it off to use QAT.")
+    check_layout(config, "train without QAT")
+
+
+def check_layout(config: Any, otherwise: str) -> None:
+    """Refuses the settings that store weights in an unknown order. `otherwise` is the remedy that keeps them."""
+    unknown = [name for name in _OTHER_LAYOUTS if getattr(config, name, None)]
     for name in ("gtp_weight_remat_size", "expert_gtp_weight_remat_size"):
         if (getattr(config, name, None) or 1) > 1:
-            raise QrefitError(f"Megatron's {name} shards weights in a way that QAT does not know. Set it to 1.")
+            unknown.append(name)
+    if unknown:
+        raise QrefitError(
+            f"Megatron's {unknown[0]}={getattr(config, unknown[0])!r} stores weights in a layout that qrefit does not "
+            f"know. Turn it off, or {otherwise}."
+        )
 
 
 def await_parameters(module: nn.Module) -> None:
@@ -215,6 +277,15 @@ def await_parameters(module: nn.Module) -> None:
     for hook in module._forward_pre_hooks.values():
         if getattr(hook, "__module__", "") == "megatron.core.distributed.distributed_data_parallel":
             hook(module, ())
+
+
+def await_chunk(chunk: Any) -> None:
+    """`await_parameters` for a whole chunk. Trainers switch the hooks off at times, so its wrapper is asked first."""
+    if find(chunk, "ddp_config.overlap_param_gather"):
+        for buckets in (*chunk.bucket_groups, *chunk.expert_parallel_bucket_groups):
+            buckets.finish_param_sync(skip_next_bucket_dispatch=True)
+    for module in chunk.modules():
+        await_parameters(module)
 
 
 def accumulates_itself(linear: Linear) -> bool:

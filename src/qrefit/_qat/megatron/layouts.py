@@ -1,4 +1,8 @@
-"""What checkpoints call the matrices in a Megatron projection, and which of its rows each of them has."""
+"""What checkpoints call the tensors of a Megatron layer, and which of a projection's rows each matrix has."""
+
+import itertools
+from collections.abc import Iterator
+from typing import NamedTuple
 
 import torch
 
@@ -28,6 +32,58 @@ _LEAVES: dict[str, tuple[tuple[str, ...], ...]] = {
     "up": (("up_proj",),),
     "down": (("down_proj",), ("w2",)),
 }
+_BEFORE_ATTENTION = ("input_layernorm",)
+# Where a checkpoint has both, the second is another norm, on the attention's output.
+_BEFORE_MLP = ("pre_feedforward_layernorm", "post_attention_layernorm")
+# The modules of a layer that may be a norm, or a linear that has one.
+NORMS = {
+    "input_layernorm": _BEFORE_ATTENTION,
+    "self_attention.linear_qkv": _BEFORE_ATTENTION,
+    "self_attention.in_proj": _BEFORE_ATTENTION,
+    "self_attention.q_layernorm": ("self_attn.q_norm", "self_attn.q_a_layernorm"),
+    "self_attention.k_layernorm": ("self_attn.k_norm",),
+    "self_attention.kv_layernorm": ("self_attn.kv_a_layernorm",),
+    "self_attention.linear_q_up_proj": ("self_attn.q_a_layernorm",),
+    "self_attention.linear_kv_up_proj": ("self_attn.kv_a_layernorm",),
+    "self_attention.out_norm": ("linear_attn.norm",),
+    "pre_mlp_layernorm": _BEFORE_MLP,
+    "mlp.linear_fc1": _BEFORE_MLP,
+}
+# The other tensors of which every rank with the layer has all.
+REPLICATED = {
+    "mlp.router.weight": ("mlp.gate.weight", "block_sparse_moe.gate.weight"),
+    "mlp.router.bias": ("mlp.gate.bias",),
+    "mlp.router.expert_bias": ("mlp.gate.e_score_correction_bias", "mlp.gate.expert_bias", "mlp.expert_bias"),
+    "mlp.shared_experts.gate_weight": ("mlp.shared_expert_gate.weight",),
+}
+
+
+class Stretch(NamedTuple):
+    """Rows that are neighbours both in the checkpoint's tensor and in Megatron's."""
+
+    row: int  # The first, in the checkpoint.
+    position: int  # The same row when the ranks' shards are joined.
+    length: int
+
+
+def stretches(positions: torch.Tensor) -> list[Stretch]:
+    """The fewest that cover one result of `row_positions`."""
+    edges = [0, *(positions.diff().ne(1).nonzero().flatten() + 1).tolist(), len(positions)]
+    return [Stretch(start, int(positions[start]), stop - start) for start, stop in itertools.pairwise(edges)]
+
+
+def delta_tensors(linear: Linear) -> Iterator[tuple[torch.Tensor, str, list[Stretch] | None]]:
+    """What a gated delta net splits by heads besides this input projection, with the checkpoint's names."""
+    config = linear.config
+    keys = config.linear_num_key_heads * config.linear_key_head_dim
+    sizes = keys, keys, config.linear_num_value_heads * config.linear_value_head_dim
+    channels = torch.arange(sum(sizes), device="cpu").view(linear.ranks, -1)
+    positions = torch.cat([part.flatten() for part in channels.split([size // linear.ranks for size in sizes], 1)])
+    for path, tensor in linear.parent.named_parameters():
+        if path in ("A_log", "dt_bias"):
+            yield tensor, f"linear_attn.{path}", None
+        elif path in ("conv1d.weight", "conv1d.bias"):
+            yield tensor, f"linear_attn.{path}", stretches(positions)
 
 
 def splits_inputs(linear: Linear) -> bool:

@@ -24,6 +24,7 @@ class Layer(NamedTuple):
     """A layer that this rank holds."""
 
     number: int  # In the whole model, from 0.
+    module: Any
     config: Any
     linears: list[Linear]
     others: list[tuple[str, str]]  # Projections that QAT cannot cover: where they are, and what.
@@ -49,7 +50,7 @@ def local_layers(chunks: Sequence[Any]) -> list[Layer]:
             raise QrefitError(f"A {type(inner).__name__} holds no transformer layer. Pass the model, or its chunks.")
         for number, path, module in found:
             linears = list(internals.linears(module, path))
-            layers.append(Layer(number, module.config, linears, list(internals.others(module, path, linears))))
+            layers.append(Layer(number, module, module.config, linears, list(internals.others(module, path, linears))))
     if len({layer.number for layer in layers}) < len(layers):
         raise QrefitError("Two layers have the same number. Pass the chunks of one model, each of them once.")
     return layers
@@ -60,7 +61,10 @@ def match(layers: Sequence[Layer], recipe: Recipe, config: Any) -> Iterator[Matc
     if not layers:
         return
     entries = _assumed(layers, recipe) if config is None else Manifest.resolve(config, recipe).entries
-    numbered = _by_layer(entries, layers[0].config.num_layers)
+    for entry in entries:
+        if entry.format and layer_number(entry) is None:
+            raise RecipeError(f"QAT covers a Megatron model's layers, and {entry.name} is in none. Add it to `ignore`.")
+    numbered = by_layer(entries, layers[0].config.num_layers)
     for layer in layers:
         named = numbered.get(layer.number, {})
         missing = {entry.name: None for entry in named.values() if entry.format and config is not None}
@@ -74,19 +78,22 @@ def match(layers: Sequence[Layer], recipe: Recipe, config: Any) -> Iterator[Matc
         _refuse_uncovered(layer, list(missing))
 
 
-def _by_layer(entries: Sequence[Entry], count: int) -> dict[int, dict[str, Entry]]:
+def layer_number(entry: Entry) -> int | None:
+    """That of the layer that a projection is in."""
+    number = entry.layer.rpartition(".")[2]
+    return int(number) if entry.role != "other" and number.isdecimal() else None
+
+
+def by_layer(entries: Sequence[Entry], count: int) -> dict[int, dict[str, Entry]]:
     """Each layer's projections, by their names within it."""
     numbered: dict[int, dict[str, Entry]] = {}
     for entry in entries:
-        number = entry.layer.rpartition(".")[2]
-        if entry.role != "other" and number.isdecimal():
-            numbered.setdefault(int(number), {})[entry.name.removeprefix(f"{entry.layer}.")] = entry
-        elif entry.format:
-            raise RecipeError(f"QAT covers a Megatron model's layers, and {entry.name} is in none. Add it to `ignore`.")
+        if (number := layer_number(entry)) is not None:
+            numbered.setdefault(number, {})[entry.name.removeprefix(f"{entry.layer}.")] = entry
     if numbered and max(numbered) + 1 != count:
         raise RecipeError(
             f"The Megatron model has {count} layers, and the checkpoint {max(numbered) + 1}. "
-            "Pass the `config` of the checkpoint that this model was made from."
+            "Use the checkpoint that this model was made from, as `config` and in the engine."
         )
     return numbered
 

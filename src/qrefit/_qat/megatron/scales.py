@@ -1,4 +1,4 @@
-"""NVFP4 activation scales of a model whose weights reach the engine through a bridge, which knows nothing of them."""
+"""NVFP4 activation scales of a Megatron model. A link with a group reads them; a bridge's stream needs `renew`."""
 
 from collections.abc import Collection, Sequence
 from typing import Any

@@ -2,8 +2,10 @@
 
 import warnings
 from collections.abc import Collection, Sequence
+from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch import nn
 
 from qrefit._errors import QrefitError, RecipeError
@@ -16,7 +18,17 @@ from qrefit._qat.megatron.scales import BridgedScales
 from qrefit._qat.megatron.shards import Shard
 from qrefit._qat.scales import Site
 from qrefit._recipe import Recipe
-from qrefit._weights.scales import STATE_KEY
+from qrefit._weights.scales import OWNER, QAT, STATE_KEY
+
+
+@dataclass(frozen=True)
+class StageQat:
+    """What a link compares with its engines: as `Qat`, for the layers that this rank holds."""
+
+    recipe: Recipe
+    weight_only: frozenset[str]
+    covered: frozenset[tuple[str, str, torch.dtype]]
+    layers: frozenset[int]
 
 
 def enable(model: Any, recipe: Recipe, weight_only: Collection[str], config: Any) -> None:
@@ -44,20 +56,24 @@ def enable(model: Any, recipe: Recipe, weight_only: Collection[str], config: Any
     needed = any(name and FORMATS[name].has_global and name not in weight_only for name in rounded)
     scales = BridgedScales(_share_scales(projections), [layer.number for layer in layers], total, needed)
     inners = [internals.unwrapped(chunk) for chunk in chunks]
-    if STATE_KEY in vars(inners[0]):
-        scales.restore(vars(inners[0])[STATE_KEY].__self__.state())
+    if OWNER in vars(inners[0]):
+        scales.restore(vars(inners[0])[OWNER].state())
     disable(model)
     for stand_in in forwards:
         vars(stand_in.module)["forward"] = stand_in.forward
+    covered = frozenset((e.member_name(0), each.format.name, each.dtype) for each in shards for e in each.entries)
+    qat = StageQat(recipe, frozenset(weight_only), covered, frozenset(layer.number for layer in layers))
     for inner in inners:
-        vars(inner)[STATE_KEY] = scales.renew
+        vars(inner).update({STATE_KEY: scales.renew, OWNER: scales, QAT: qat})
 
 
 def disable(model: Any) -> None:
     """`disable_qat` for the same."""
     for chunk in internals.chunks_of(model):
         for module in chunk.modules() if isinstance(chunk, nn.Module) else ():
-            vars(module).pop(STATE_KEY, None)
+            if STATE_KEY in vars(module):
+                for name in (STATE_KEY, OWNER, QAT):
+                    del vars(module)[name]
             if _has_qat(module):
                 del vars(module)["forward"]
 
