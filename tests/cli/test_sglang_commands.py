@@ -23,6 +23,23 @@ def test_says_that_sglang_is_missing(monkeypatch, command):
     assert "pip install sglang" in fails(*command, "--moe", "mxfp4", "--tp-size", "2")
 
 
+def test_selftest_reads_the_configuration_of_the_revision(monkeypatch):
+    asked = []
+
+    def download(model, name, revision=None):
+        asked.append((model, name, revision))
+        raise FileNotFoundError
+
+    monkeypatch.setattr("huggingface_hub.hf_hub_download", download)
+    monkeypatch.setattr("qrefit.engines.sglang._flags.installed_version", lambda: "1.0.1")
+    # SGLang's own parser reads these flags.
+    monkeypatch.setattr(
+        "qrefit.engines.sglang._flags.parse_flags", lambda flags: {"device": "cpu", "revision": flags[1]}
+    )
+    assert "revision 'v2'" in fails("selftest", "--model", "org/model", "--revision", "v2")
+    assert asked == [("org/model", "config.json", "v2")]
+
+
 def test_a_flag_is_not_taken_for_the_model():
     assert "model goes before" in fails("serve", "--port", "30000", "model")
 

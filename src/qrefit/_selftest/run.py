@@ -79,10 +79,10 @@ def run_selftest(
     if not cpu and not torch.cuda.is_available():
         raise QrefitError("No GPU is visible here. To test SGLang's CPU engine, pass --device cpu.")
     flags = small_engine(old=version.startswith("0."), cpu=cpu) | dict(server_args)
+    revision = flags.pop("revision", None)  # The model's. Its random copy has none.
     config = CONFIG
     if model is not None:
-        config = shrunken(model_config(model), max(flags.get("tp_size") or 1, 1))
-    flags.pop("revision", None)  # The random copy has none.
+        config = shrunken(model_config(model, revision), max(flags.get("tp_size") or 1, 1))
 
     with tempfile.TemporaryDirectory(prefix="qrefit-selftest-") as scratch, contextlib.ExitStack() as engines:
         root, log_folder = Path(scratch), logs or Path(scratch)
