@@ -334,6 +334,17 @@ def test_reads_that_make_no_box_need_all_and_say_so():
     assert equals_a_cold_load(engine, Diagonal, entries, values)
 
 
+def test_a_rank_that_holds_only_padding_needs_nothing():
+    class Padding(Whole):
+        def pieces(self, matrix):
+            return [matrix[:0]]
+
+    entries = entries_of(None)
+    engine, values = Engine(Padding, entries, weights(entries)), weights(entries)
+    assert send(engine.receiver, entries, values, [whole_boxes(entries)]) == (0, [])
+    assert engine.receiver.share() == {}
+
+
 def test_a_layer_of_which_nothing_is_read_is_skipped_and_survives_sleep():
     class Elsewhere(Rows):
         def load(self, part, expert, tensor):

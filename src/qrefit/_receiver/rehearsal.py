@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 import torch
 
 from qrefit._receiver.blank import Seed
-from qrefit._receiver.census import Census, Path, address, layout, same, take_census
+from qrefit._receiver.census import Census, Path, address, bits, layout, same, take_census
 from qrefit._receiver.site import Image, Plan, Site, Staging, ancestors
 from qrefit._receiver.trace import Marking, Trace, without_pools
 
@@ -92,13 +92,19 @@ def trace_loader(site: Site, image: Image) -> Plan:
     with site.staged(site.scope, staging), without_pools(), Trace(stacks, storages) as trace:
         site.load(image)
 
-    def is_unused(name: str) -> bool:
-        without = loaded_bytes(site, image, stacks.keys() - {name})
-        return all(torch.equal(storage, without[seed]) for seed, storage in staging.items())
+    def is_alike(other: Staging) -> bool:
+        return all(torch.equal(storage, other[seed]) for seed, storage in staging.items())
 
-    unused = frozenset(filter(is_unused, stacks.keys() - trace.read()))
+    def only_pads(name: str) -> bool:
+        """A rank that holds just the padding of a tensor zeroes it when the tensor comes, whatever its values."""
+        other = (bits(stacks[name]) ^ 1).view(stacks[name].dtype)
+        changed = [{key: other if stack is stacks[name] else stack for key, stack in each.items()} for each in image]
+        return is_alike(loaded_bytes(site, changed))
+
+    unread = stacks.keys() - trace.read()
+    unused = frozenset(name for name in unread if is_alike(loaded_bytes(site, image, stacks.keys() - {name})))
     plan = trace.propose()
-    return replace(plan, left=plan.left - unused, unused=unused)
+    return replace(plan, left=plan.left - unused - set(filter(only_pads, unread - unused)), unused=unused)
 
 
 def busy_under(plan: Plan, rehearsal: Rehearsal) -> set[str]:
