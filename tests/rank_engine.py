@@ -17,12 +17,18 @@ import torch.distributed as dist
 
 import qrefit
 from qrefit._transaction import Rank
+from qrefit._transaction.messages import Continue, Suspend
 from qrefit.engines._vllm.front import Front
 from tests import http_engine, refit, stops
 from tests.sglang.faults import qrefit_test_strikes as strikes
 
 RANKS = 2
 PASSES = 3  # Forward passes of one request, between which a sync could come.
+
+
+class _Rank(Rank):
+    def take_step(self, step):
+        return None if isinstance(step, Suspend | Continue) else super().take_step(step)
 
 
 def _rank(engine, number, folder, pipe):
@@ -32,11 +38,10 @@ def _rank(engine, number, folder, pipe):
     pipe.send((os.getpid(), store.port))
     dist.init_process_group("gloo", store=store, rank=number, world_size=RANKS)
     strikes.plant(folder, lambda: number)
-    rank = Rank(engine._receiver, lambda: None)
-    rank._on_suspend = rank._on_proceed = lambda message: {}
+    rank = _Rank(engine._receiver, lambda: None)
     while True:
-        text, payload = pipe.recv()
-        reply = engine.logprobs(refit.TOKENS)[0].tolist() if text is None else rank.handle(json.loads(text), payload)
+        text = pipe.recv()
+        reply = engine.logprobs(refit.TOKENS)[0].tolist() if text is None else rank.handle(json.loads(text))
         pipe.send(json.dumps(reply))
 
 
@@ -46,17 +51,17 @@ class _Client:
     def __init__(self, pipes):
         self._pipes, self._turn, self._running, self.version = pipes, asyncio.Lock(), 0, 0
 
-    def _exchange(self, text, payload):
+    def _exchange(self, text):
         try:
             for pipe in self._pipes:
-                pipe.send((text, payload))
+                pipe.send(text)
             return [pipe.recv() for pipe in self._pipes]
         except (EOFError, OSError):
             threading.Event().wait()
 
-    async def ask(self, text, payload=b""):
+    async def ask(self, text):
         async with self._turn:
-            return await asyncio.to_thread(self._exchange, text, payload)
+            return await asyncio.to_thread(self._exchange, text)
 
     async def generate(self):
         try:

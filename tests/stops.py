@@ -26,16 +26,17 @@ PATIENCE = 120
 SLACK = 3  # For a busy machine, and for the rest of a sync that other engines finish.
 VICTIMS = ("rank", "front", "trainer")
 ACTIONS = ("stop", "nap", "kill")  # A stop lasts until the sync has failed, and a nap a fraction of a lease.
-_PAUSED = ["suspend", "bucket", "bucket+1", "bucket+2", "vote", "proceed", "end"]
+_PAUSED = ["suspend", "rebuild", "rebuild+1", "rebuild+2", "vote", "proceed", "end"]
 # For each kind of link, the steps that its ranks take. `+1` is the second of that name.
 MODES = {
-    "shm": ({"transport": "shm"}, ["begin", "attach", *_PAUSED]),
-    "bytes": ({"transport": "bytes"}, ["begin", *_PAUSED]),
-    "broadcast": ({"transport": "broadcast"}, ["begin", "join", "receive", "receive+1", *_PAUSED]),
-    "block": ({"transport": "shm", "on_failure": "block"}, ["suspend", "bucket", "bucket+1", "vote", "proceed"]),
+    "shm": ({"transport": "shm"}, ["begin", "shares", "open", *_PAUSED]),
+    "bytes": ({"transport": "bytes"}, ["begin", "open", *_PAUSED]),
+    "broadcast": ({"transport": "broadcast"}, ["begin", "open", "arrive", *_PAUSED]),
+    "nixl": ({"transport": "nixl"}, ["open", "arrive", "rebuild", "rebuild+1", "vote"]),
+    "block": ({"transport": "shm", "on_failure": "block"}, ["suspend", "rebuild", "rebuild+1", "vote", "proceed"]),
     "delta": (
         {"delta": True},
-        ["image_open", "begin", "chunk", "chunk+1", "image_seal", "image_rebuild", "vote", "end"],
+        ["image_open", "begin", "stage", "stage+1", "image_seal", "image_rebuild", "vote", "end"],
     ),
 }
 
@@ -179,7 +180,7 @@ def run(case, target, trainer, others=(), restart=True):
     new, (op, _, skip) = old + 1, step.partition("+")
     trainer.do(*connection)
     trainer.do("sync", target.checkpoints[0], old)
-    if op in ("attach", "join"):  # Only a link's first sync has these.
+    if op in ("shares", "open"):  # Only a link's first sync has these.
         trainer.do(*connection)
     rank = len(step) % len(target.ranks)  # Some steps have one rank, and some the other.
     pid = {"rank": target.ranks[rank], "front": target.front, "trainer": trainer.process.pid}[victim]

@@ -1,11 +1,15 @@
 """Opens a link."""
 
+from contextlib import ExitStack
 from typing import Any, Literal
 
 from qrefit._link.link import Link
-from qrefit._link.members import join_all
+from qrefit._link.members import meet
 from qrefit._link.options import Options
+from qrefit._manifest import Manifest
 from qrefit._recipe import Recipe
+from qrefit._sender import Sender, Source
+from qrefit._sharded.ranks import Alone, Halted, Ranks
 
 
 def connect(
@@ -21,7 +25,7 @@ def connect(
     api_key: str | None = None,
     rollback_on: Literal["auto", "gpu", "host"] = "auto",
     image_on: Literal["auto", "gpu", "host"] = "auto",
-    transport: Literal["auto", "cuda", "shm", "bytes", "broadcast"] = "auto",
+    transport: Literal["auto", "cuda", "shm", "bytes", "broadcast", "nixl"] = "auto",
     lease_seconds: float = 60,
     drain_seconds: float | None = 3600,
 ) -> Link:
@@ -30,7 +34,7 @@ def connect(
     Args:
         engine: The engine or engines. They must hold one model under one recipe.
         recipe: The engine knows its own. One given here must agree with it.
-        bucket_bytes: The size of each of the sender's two buffers: by default 2 GiB on a GPU, else 256 MiB.
+        bucket_bytes: The size of each of a trainer rank's two buffers: by default 2 GiB on a GPU, else 256 MiB.
             A buffer grows to hold the model's largest matrix.
         on_failure: `rollback` restores the previous weights. `block` keeps no copy of them, and leaves the engine
             refusing to generate until a sync succeeds.
@@ -42,8 +46,8 @@ def connect(
         api_key: The server's admin key, where one is set.
         rollback_on: Where the copy of the previous weights is kept. `auto` is the GPU if it has room.
         image_on: Where both sides keep the image of a staged or delta sync.
-        transport: `auto` takes CUDA IPC or shared memory on one host, and otherwise sends bytes. `broadcast` reaches
-            several engines at once over `torch.distributed`.
+        transport: For each pair of a trainer rank and an engine rank, `auto` takes the first of these that attaches:
+            `cuda` (IPC), `shm`, `nixl`, `broadcast` (`torch.distributed`), and `bytes` (HTTP).
         lease_seconds: For how long either side waits for the other once that has gone silent, or a rank has stopped.
         drain_seconds: For how long a sync waits for running requests. Then it fails, and the engine goes on serving.
             None sets no limit.
@@ -68,9 +72,21 @@ def connect(
             api_key,
         )
 
-    if group is not None:
-        from qrefit._sharded import connect_ranks  # It imports QAT, which a plain link does without.
+    ranks = Alone() if group is None else Ranks(group)
+    try:
+        with ExitStack() as unless_connected:
+            with ranks.deferring_interrupts():
+                members = meet(ranks, engine, recipe, settings, unless_connected)
+            link = Link(ranks, members, _source(members.manifest, ranks))
+            unless_connected.pop_all()
+            return link
+    except Halted as halted:
+        raise halted.kind(str(halted)) from halted.__cause__
 
-        return connect_ranks(engine, recipe, group, settings)
-    options = settings()
-    return Link(join_all(engine, recipe, options), options)
+
+def _source(manifest: Manifest, ranks: Ranks) -> Source:
+    if ranks.group is None:
+        return Sender(manifest)
+    from qrefit._sharded.source import ShardedSource  # It imports QAT, which a plain link does without.
+
+    return ShardedSource(manifest, ranks)

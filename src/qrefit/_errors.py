@@ -35,7 +35,6 @@ class SyncError(QrefitError):
     """
 
     engines: tuple[EngineStatus, ...] = ()
-    _committed = False  # Whether any engine has taken the new weights all the same.
 
 
 class EngineBlocked(QrefitError):

@@ -16,7 +16,8 @@ _PATIENCE = 300
 SLOW_IMPORTS = [
     "peft",
     "pytest",
-    "qrefit._sharded",
+    "qrefit._link",
+    "qrefit._sharded.source",
     "qrefit.engines._embedded",
     "qrefit._kernels.cpu.launch",
     "torch._inductor.config",

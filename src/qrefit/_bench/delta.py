@@ -8,7 +8,8 @@ import torch
 
 from qrefit._bench.kernels import seconds_per_call
 from qrefit._bench.model import Shape, usual_recipe
-from qrefit._link.channel import GPU_BUCKET_BYTES, HOST_BUCKET_BYTES
+from qrefit._kernels.compare import digest
+from qrefit._link.outlet import GPU_BUCKET_BYTES, HOST_BUCKET_BYTES
 from qrefit._manifest import Manifest
 from qrefit._sender import Sender
 from qrefit._sender.image import SenderImage
@@ -51,18 +52,24 @@ def one_step_apart(shape: Shape, device: torch.device, rate: float = 1e-6, disti
 def measure_delta(shape: Shape, format: str, versions: list[Weights]) -> DeltaResult:
     device = next(iter(versions[0].values())).device
     manifest, turns = Manifest.resolve(shape.config(), usual_recipe(format)), itertools.cycle(versions)
-    sender, image = Sender(manifest), SenderImage(manifest, device, HOST_BUCKET_BYTES)
+    sender = Sender(manifest)
+    image = SenderImage(manifest.entries, sender.image_runs(HOST_BUCKET_BYTES), device)
     size = sender.buffer_size(GPU_BUCKET_BYTES if device.type == "cuda" else HOST_BUCKET_BYTES)
-    buffers = itertools.repeat(image.bytes.new_empty(size))
+    buffers = itertools.repeat(torch.empty(size, dtype=torch.uint8, device=device))
 
     def update() -> list[delta.Changes]:
-        image.update(sender.buckets(next(turns), buffers, size))
-        return [changes for *_, changes in image.chunks() if changes is not None]
+        image.open()
+        for bucket in sender.buckets(next(turns), buffers, size):
+            image.take(bucket)
+        image.seal("a step")
+        for parcel in image.rounds:
+            digest(parcel.data)
+        return [changes for changes in map(image.changes, range(len(image.rounds))) if changes is not None]
 
     quantize = seconds_per_call(lambda: list(sender.buckets(versions[0], buffers, size)), device, 1)
     update()
     both = seconds_per_call(update, device, 1)
     changes, started = update(), time.perf_counter()
     coded = sum(len(delta.encode(each)) for each in changes)
-    share = sum(len(each.steps) for each in changes) / len(image.bytes)
-    return DeltaResult(quantize, both - quantize, time.perf_counter() - started, share, len(image.bytes), coded)
+    share = sum(len(each.steps) for each in changes) / image.nbytes
+    return DeltaResult(quantize, both - quantize, time.perf_counter() - started, share, image.nbytes, coded)

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from functools import reduce
 from typing import NamedTuple
 
 import torch
@@ -13,8 +12,9 @@ from qrefit._errors import QrefitError
 from qrefit._formats import FORMATS
 from qrefit._manifest import Entry, naming
 from qrefit._manifest.choice import Chooser
-from qrefit._manifest.entry import DEFAULT_INPUT_SCALE
 from qrefit._manifest.inventory import MASTER_DTYPES, expert_sizes, refuse_quantized, split_stack
+from qrefit._plan.boxes import members_box
+from qrefit._sender.encoder import Encoder, Work
 from qrefit._storage import values_of
 from qrefit._weights import unwrap_name
 
@@ -102,42 +102,19 @@ def _compute_dtype(name: str, tensor: torch.Tensor) -> torch.dtype:
 
 def _spelled(runs: Sequence[_Run], dialect: Dialect, input_scales: Scales) -> Iterator[Pair]:
     """The checkpoint tensors of runs that share their global scales, if their format has any."""
-    first_format = runs[0].entry.format
-    amax = None
-    if first_format and FORMATS[first_format].has_global:
-        peaks = [_kernels.matrix_amax(run.values) for run in runs]
-        for run, peak in zip(runs, peaks, strict=True):
-            _check_finite(run, peak)
-        amax = reduce(torch.maximum, (peak.to(peaks[0].device) for peak in peaks))
-    for run in runs:
-        stacks = dialect.spell(replace(run.entry, count=len(run.values)), _parts(run, amax, input_scales))
-        for name, tensor in members(stacks, run.first):
-            yield name, tensor.clone(memory_format=torch.contiguous_format)
-
-
-def _parts(run: _Run, amax: torch.Tensor | None, input_scales: Scales) -> dict[str, torch.Tensor]:
-    entry, values = run.entry, run.values
-    if entry.format is None:
-        _check_finite(run, values)
-        return {"data": values}
-    try:
-        quantized = _kernels.quantize(values, FORMATS[entry.format], str(entry.rule), amax, entry.name)
-    except QrefitError:
-        _check_finite(run, values)  # It names the expert.
-        raise
-    parts = {"data": quantized.data, "scale": quantized.scale}
-    if quantized.global_scale is not None:
-        parts["global_scale"] = quantized.global_scale
-        input_scale = float(input_scales.get(entry.name, DEFAULT_INPUT_SCALE))
-        parts["input_scale"] = torch.full_like(quantized.global_scale, input_scale)
-    return parts
-
-
-def _check_finite(run: _Run, values: torch.Tensor) -> None:
-    """`values` are the run's own, or one figure for each member."""
-    if not values.is_floating_point() or values.itemsize == 1 or not values.numel():
-        return
-    if not torch.stack(values.aminmax()).isfinite().all():
-        index = next(index for index, member in enumerate(run.values) if not member.isfinite().all())
-        what = "NaN" if run.values[index].isnan().any() else "infinity"
-        raise QrefitError(f"{run.entry.member_name(run.first + index)} holds {what}. Check the last optimizer step.")
+    work, size = [], 0
+    for entry, first, values in runs:
+        if entry.format:
+            _kernels.check_weight(values, FORMATS[entry.format], entry.name)
+        # The slot is counted so that the first member gets the first magnitude.
+        work.append(Work(entry, members_box(entry, first, len(values)), values, size, slot=-first))
+        size += entry.nbytes(len(values))
+    encoder = Encoder(len(runs[0].values), input_scales)
+    buffer = runs[0].values.new_empty(size, dtype=torch.uint8)
+    encoder.measure(each for each in work if each.entry.has_global)
+    encoder.write(buffer, work)
+    encoder.check()
+    for (entry, first, values), each in zip(runs, work, strict=True):
+        stacks = dialect.spell(replace(entry, count=len(values)), entry.views(buffer, each.offset, len(values)))
+        for name, tensor in members(stacks, first):
+            yield name, tensor.to(values.device, copy=True, memory_format=torch.contiguous_format)

@@ -12,7 +12,6 @@ from torch import nn
 from qrefit._errors import SyncError
 from qrefit._link.replica import Replica
 from qrefit._manifest.choice import summary
-from qrefit._manifest.entry import DEFAULT_INPUT_SCALE
 from qrefit._recipe import Recipe
 from qrefit._weights import model_of
 from qrefit._weights.handover import Handover
@@ -53,20 +52,7 @@ class Agreement:
             self._check(*terms, layers=getattr(qat, "layers", None))
             self._check_dtypes(model, qat.covered)
             self._checked.add(terms)
-        unmeasured = KEEP if self._engines_keep_scales() else DEFAULT_INPUT_SCALE
-        return Handover(weights, renew=not verify, groups=groups, last=self._last, unmeasured=unmeasured)
-
-    def _engines_keep_scales(self) -> bool:
-        """Whether all engines know `KEEP`, and keep their NVFP4 activation scales where the trainer has none."""
-        if all(replica.hello["ranks"][0].get("keeps_scales") for replica in self._replicas):
-            return True
-        entries = self._replicas[0].manifest.entries
-        if any(entry.activations and entry.has_global for entry in entries):
-            self._warn(
-                "An engine runs an older qrefit, so NVFP4 activation scales that the trainer does not have become 1.0, "
-                "whatever the engines' checkpoint holds. Update qrefit there, or call qrefit.calibrate."
-            )
-        return False
+        return Handover(weights, renew=not verify, groups=groups, last=self._last, unmeasured=KEEP)
 
     def commit(self, handover: Handover) -> None:
         """An engine has committed what was sent. Those that failed get the same scales with their next weights."""
@@ -79,7 +65,7 @@ class Agreement:
                 "Send the model or its state_dict(): named_parameters() has no scales."
             )
         calibrated = any(replica.hello["ranks"][0].get("calibrated") for replica in self._replicas)
-        if calibrated and handover.unmeasured == KEEP and None in handover.exponents.values():
+        if calibrated and None in handover.exponents.values():
             self._warn(
                 "QAT has not measured its NVFP4 activation scales yet and rounds with 1.0, while the engine keeps its "
                 "own. They agree from the first sync after a forward pass. To agree now, calibrate and then sync."

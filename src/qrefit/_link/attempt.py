@@ -1,162 +1,243 @@
-"""One sync or verification, from the trainer's side: begin, buckets, commit; or abort."""
+"""One sync or verification, from the trainer's side: begin, rounds, commit; or abort."""
 
 import itertools
 import threading
 import time
-import uuid
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import contextmanager
-from typing import Any
+from dataclasses import dataclass
 
 import torch
 
 from qrefit._errors import QrefitError, SyncError
-from qrefit._link.channel import Channel
+from qrefit._link.outlet import HOST_BUCKET_BYTES, Outlet
 from qrefit._link.replica import Replica, result_of, serving
-from qrefit._sender import Bucket, Sender
-from qrefit._transport.wire import Message
+from qrefit._link.report import Outcome, report_of
+from qrefit._link.routes import Routes
+from qrefit._sender import Source
+from qrefit._sharded.ranks import Halted, Ranks
+from qrefit._transaction import messages as m
+from qrefit._transport.lane import IN_MEMORY
+from qrefit._transport.memory import SharedMemory
+from qrefit._weights.handover import Handover
+
+_AHEAD = 2  # The rounds that may be on their way at once.
 
 
-class _EnginesFailed(Exception):
-    """No engine is left in the attempt, or it has ended without one of them."""
+class _NoEngineLeft(Exception):
+    """Every engine has dropped out, so there is no use in quantizing more."""
+
+
+@dataclass(frozen=True)
+class Parts:
+    """What a link's attempts work with. `replicas` are this rank's engines."""
+
+    ranks: Ranks
+    replicas: list[Replica]
+    source: Source
+    outlet: Outlet
+    routes: Routes
 
 
 class Attempt:
-    """One sync or verification, from the trainer's side.
+    """One sync or verification, on one of the trainer's ranks. An engine that fails drops out, and the others finish.
 
-    An engine that fails drops out, and the others finish. `terms` are the fields of `begin` that the link fixes.
-
-    `start` and `finish` must run under `aborting`, with no gap between them in which Ctrl-C would leave it open.
+    `start` is a collective call. `finish` is not, so it can run in the background. Both must run under `aborting`, with
+    no gap between them in which Ctrl-C would leave the attempt open.
     """
 
-    def __init__(self, replicas: Sequence[Replica], channel: Channel, sender: Sender, terms: Message) -> None:
-        self._replicas, self._channel, self._sender, self._terms = replicas, channel, sender, terms
-        self._id = uuid.uuid4().hex
+    def __init__(self, parts: Parts, begin: m.Begin, handover: Handover, started: float) -> None:
+        self._parts, self._ranks, self._replicas = parts, parts.ranks, parts.replicas
+        self._begin, self.id, self._handover, self._started = begin, begin.attempt, handover, started
         self._over = threading.Event()
-        self._begun: list[Future[None]] = []
-        self._pending: list[Future[None]] = []
-        self._reading: dict[int, list[Future[None]]] = {}
-        self.seconds: Counter[str] = Counter()
-        self.bytes_sent = 0
-        for replica in replicas:
+        self._begun: list[Future[None]] | None = None
+        self._rounds: list[list[Future[None]]] = []
+        self._buffers: list[SharedMemory] = []
+        self._next_version: int | None = None  # Known once the lanes are open.
+        self._image_rounds = self._nbytes = 0
+        self._seconds: Counter[str] = Counter()
+        self.halted: Halted | None = None  # A failure on one of several ranks.
+        for replica in self._replicas:
             replica.reset()
 
     @property
     def committed(self) -> bool:
-        """Whether any engine has taken the weights."""
+        """Whether any of this rank's engines has taken the weights."""
         return any("committed" in reply for replica in self._replicas for reply in replica.replies.values())
 
     def _standing(self) -> list[Replica]:
         return [replica for replica in self._replicas if replica.error is None]
 
-    def _post(self, op: str, replicas: Sequence[Replica], **fields: Any) -> list[Future[None]]:
-        return [replica.post({"op": op, "attempt": self._id, **fields}) for replica in replicas]
+    @contextmanager
+    def _timed(self, phase: str) -> Iterator[None]:
+        started = time.perf_counter()
+        yield
+        self._seconds.update({phase: time.perf_counter() - started})
 
-    def _wait(self, futures: list[Future[None]], phase: str = "wait", since: float | None = None) -> None:
-        started = time.perf_counter() if since is None else since
-        for future in futures:
-            result_of(future)
-        self.seconds.update({phase: time.perf_counter() - started})
-        if not self._standing():
-            raise _EnginesFailed
+    @contextmanager
+    def _with_engines(self) -> Iterator[None]:
+        """A collective call. The other ranks wait for the block for as long as this rank lives."""
+        with self._timed("wait"):
+            with self._ranks.guard(), self._ranks.away():
+                yield
+            if not self._ranks.meet(bool(self._standing())):
+                raise _NoEngineLeft
 
-    def _await_begin(self) -> None:
-        begun, self._begun = self._begun, []
-        self._wait(begun)
-        for replica in self._standing() if begun else ():
-            replica.attached = replica.replies["begin"]["attached"]
+    def _ask(self, requests: Mapping[Replica, m.InAttempt]) -> None:
+        with self._with_engines():
+            _wait([replica.post(request) for replica, request in requests.items()])
+
+    def _route(self) -> None:
+        """A collective call, which waits for the engines to begin and opens their lanes."""
+        if self._next_version is None:
+            with self._with_engines():
+                _wait(self._begun or [])
+            begun = self._parts.routes.update(self.id, self._standing(), self._parts.source, self._ask)
+            self._next_version = max(engine.next_version for engine in begun)
+
+    def _post_round(self, number: int, ahead: int) -> None:
+        """Returns once fewer than `ahead` rounds are on their way."""
+        routes, posted = self._parts.routes, []
+        for replica in self._standing():
+            base = replica.replies["begin"]["base"] if self._begin.image else None
+            at_hand = base is None and {*routes.kinds(replica).values()} <= {*IN_MEMORY, "bytes"}
+            via = None if number else routes.via.get(replica.key)
+            posted.append(replica.post_round(m.Round(attempt=self.id, number=number, at_hand=at_hand, via=via), base))
+        self._rounds.append(posted)
+        if number + 1 >= ahead:
+            _wait(self._rounds[number + 1 - ahead])
 
     def _free_buffers(self) -> Iterator[torch.Tensor]:
-        self._await_begin()
-        for index, buffer in itertools.cycle(enumerate(self._channel.open(self._standing()).tensors)):
-            self._wait(self._reading.pop(index, []))
-            self._filling = index
-            yield buffer
+        self._route()
+        parts = self._parts
+        with self._ranks.guard():
+            size = parts.source.buffer_size(parts.routes.bucket_bytes())
+            # An engine in this process has rebuilt a bucket before the next is filled.
+            count = 1 if self._ranks.size == 1 and all(each.is_local for each in self._replicas) else _AHEAD
+            self._buffers = parts.outlet.buffers(*parts.routes.memory(), size, count)
+        self._ranks.vote()
+        for number, buffer in enumerate(itertools.cycle(self._buffers)):
+            if number >= count:
+                parts.outlet.withdraw_bucket(self.id, number - count)
+            yield buffer.tensor
 
-    def _send_bucket(self, message: Message, bucket: Bucket, replicas: Sequence[Replica]) -> None:
-        started = time.perf_counter()
-        payloads = self._channel.carry(bucket, replicas)
-        message = message | {"attempt": self._id, "token": self._channel.token, "buffer": self._filling}
-        self._reading[self._filling] = [replica.post(message, payload) for replica, payload in payloads.items()]
-        self._pending += self._reading[self._filling]
-        self.bytes_sent += bucket.nbytes
-        self._wait([], since=started)
+    def _send_buckets(self, backlog: int) -> None:
+        source, outlet = self._parts.source, self._parts.outlet
+        for number, bucket in enumerate(source.buckets(self._handover, self._free_buffers(), backlog)):
+            outlet.offer_bucket(self.id, number, bucket, self._buffers[number % len(self._buffers)])
+            self._nbytes += len(bucket.data)
+            with self._with_engines():
+                self._post_round(number, len(self._buffers))
 
-    def _read(self, weights: Any) -> None:
-        buckets = self._sender.buckets(weights, self._free_buffers(), self._channel.bucket_bytes())
-        for number, bucket in enumerate(buckets):
-            message = {"op": "bucket", "number": number, "nbytes": bucket.nbytes, "runs": bucket.runs}
-            self._send_bucket(message, bucket, self._standing())
+    def start(self, bucket_bytes: int | None) -> None:
+        """On return the weights have been read. A staged sync has not sent any yet."""
+        parts, ranks = self._parts, self._ranks
+        try:
+            parts.outlet.note_gpu()
+            parts.source.open(self._handover)
+            for replica in self._replicas:
+                replica.start_heartbeats(self.id, self._over)
+            self._begun = []
+            with self._with_engines():
+                self._begun += [replica.post(self._begin) for replica in self._replicas]
+            # One rank reads on while its engines begin. Several must first agree on their lanes and buckets.
+            if self._begin.image:
+                image = parts.outlet.offer_image(self.id, parts.source, self._handover, ranks.guard)
+                self._image_rounds, self._nbytes = len(image.rounds), image.nbytes
+                if ranks.group is not None:
+                    self._route()
+            elif ranks.group is not None:
+                self._route()
+                self._send_buckets(parts.routes.bucket_bytes())
+            else:
+                self._send_buckets(bucket_bytes or HOST_BUCKET_BYTES)
+            self._nbytes = sum(ranks.agree(self._nbytes))
+        except _NoEngineLeft:
+            self.halted = ranks.poll(None)[1]
+        except Halted as halted:
+            self.halted = halted
+        finally:
+            parts.source.close()
 
-    def _send_rest(self) -> Message:
-        """Sends what `_read` left to send, and returns what it adds to the commit."""
-        return {}
+    def _commit(self, version: int | None) -> None:
+        try:
+            self._route()
+        except _NoEngineLeft:
+            return
+        with self._timed("wait"):
+            for number in range(self._image_rounds):
+                self._post_round(number, _AHEAD)
+            _wait([future for posted in self._rounds for future in posted])
+        version = self._next_version if version is None else version
+        assert version is not None
+        commit = m.Commit(attempt=self.id, version=version, image=self.id if self._begin.image else None)
+        with self._timed("commit"):
+            _wait([replica.post(commit) for replica in self._standing()])
 
-    def start(self, weights: Any) -> None:
-        """On return the weights have been read."""
-        for replica in self._replicas:
-            replica.start_heartbeats(self._id, self._over)
-        self._channel.note_gpu()
-        started = time.perf_counter()
-        self._begun = self._post("begin", self._replicas, token=self._channel.token, **self._terms)
-        self._wait([], since=started)
-        self._read(weights)
-
-    def finish(self, version: int | None) -> None:
-        """Returns if every engine committed."""
-        fields = self._send_rest()
-        self._await_begin()
-        self._wait(self._pending)
-        if version is None:
-            version = max(replica.next_version() for replica in self._standing())
-        started = time.perf_counter()
-        self._wait(self._post("commit", self._standing(), version=version, **fields), "commit", started)
-        if len(self._standing()) < len(self._replicas):
-            raise _EnginesFailed
+    def finish(self, version: int | None) -> Outcome:
+        """Has this rank's engines commit, or undo their part."""
+        if self.halted is None and self._standing():
+            self._commit(version)
+        done = [] if self.halted else self._standing()
+        refusal = None
+        if self._begun is not None and (failed := [each for each in self._replicas if each not in done]):
+            refusal = self._abort(failed)
+            if done:
+                refusal += f" The other engines serve version {done[0].replies['commit']['version']}."
         self._over.set()
+        report = None
+        if done and not self._begin.verify:
+            seconds, lanes = time.perf_counter() - self._started, [self._parts.routes.kinds(each) for each in done]
+            report = report_of(done, lanes, seconds, self._seconds, self._nbytes, staged=bool(self._begin.image))
+        differing = {name for replica in done for name in replica.replies["commit"]["differing"]}
+        return Outcome(tuple(each.status for each in self._replicas), report, differing, refusal, self.committed)
+
+    def close(self) -> None:
+        """Once the engines of all ranks are done, since they read this rank's bytes until then."""
+        self._over.set()
+        self._parts.outlet.end(self.id)
+        self._buffers = []
 
     @contextmanager
     def aborting(self) -> Iterator[None]:
         """On an error each engine is told to undo its part, and the error says what it then serves."""
         try:
             yield
-        except _EnginesFailed:
-            failed = [replica for replica in self._replicas if replica.error is not None]
-            others = [replica.replies["commit"] for replica in self._standing()]
-            done = f" The other engines serve version {others[0]['version']}." if others else ""
-            raise self._error(self._abort(failed) + done) from None
-        except QrefitError as error:
-            raise self._error(self._abort(self._replicas, str(error))) from error
-        except Exception as error:
-            cause = f"Reading the weights failed: {type(error).__name__}: {error}"
-            raise self._error(self._abort(self._replicas, cause)) from error
         except BaseException as error:
-            outcome = self._abort(self._replicas, "The sync was interrupted.")
+            if isinstance(error, QrefitError):
+                cause = str(error)
+            elif isinstance(error, Exception):
+                cause = f"Reading the weights failed: {type(error).__name__}: {error}"
+            else:
+                cause = "The sync was interrupted."
+            try:
+                text = self._abort(self._replicas if self._begun is not None else [], cause)
+            finally:
+                self.close()
+            if isinstance(error, Exception):
+                raise SyncError(text) from error
             if isinstance(error, KeyboardInterrupt):
-                raise KeyboardInterrupt(outcome) from error
+                raise KeyboardInterrupt(text) from error
             raise
 
-    def _error(self, text: str) -> SyncError:
-        error = SyncError(text)
-        error.engines, error._committed = tuple(replica.status for replica in self._replicas), self.committed
-        return error
-
     def _abort(self, replicas: Sequence[Replica], cause: str | None = None) -> str:
-        try:
-            for replica in replicas:  # `abort` waits its turn, which may be behind a drain.
-                replica.tell({"op": "interrupt", "attempt": self._id})
-            for future in self._post("abort", replicas):
-                future.result()
-        finally:
-            self._over.set()
+        for replica in replicas:  # `abort` waits its turn, which may be behind a drain.
+            replica.tell(m.Interrupt(attempt=self.id))
+        for future in [replica.post(m.Abort(attempt=self.id)) for replica in replicas]:
+            future.result()
         lines = [_sentence(cause)] if cause else []
         for replica in replicas:
-            own = "" if cause else f"{_sentence(str(replica.error))} "
+            own = "" if cause or self.halted else f"{_sentence(str(replica.error))} "
             name = f"Engine {self._replicas.index(replica)} ({replica.endpoint.name}): " if self._replicas[1:] else ""
             lines.append(f"{name}{own}{serving(replica.replies['abort'])}")
         return " ".join(lines)
+
+
+def _wait(futures: Sequence[Future[None]]) -> None:
+    for future in futures:
+        result_of(future)
 
 
 def _sentence(text: str) -> str:

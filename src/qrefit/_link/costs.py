@@ -2,9 +2,8 @@
 
 from dataclasses import dataclass
 
-from qrefit._link.channel import GPU_BUCKET_BYTES, HOST_BUCKET_BYTES
+from qrefit._link.outlet import GPU_BUCKET_BYTES, HOST_BUCKET_BYTES
 from qrefit._manifest import Manifest
-from qrefit._manifest.image import ImageLayout
 from qrefit._sender import Sender
 
 
@@ -21,9 +20,11 @@ class Cost:
 
 def memory_costs(manifest: Manifest) -> list[Cost]:
     """A delta's peak is that of a sync that has to send everything, and keeps what it overwrites."""
-    layout, sender = ImageLayout(manifest), Sender(manifest)
-    image, staging = layout.nbytes, 2 * max(map(len, layout.layers.values()), default=0)
-    bucket, chunks = sender.buffer_size(GPU_BUCKET_BYTES), 2 * sender.buffer_size(HOST_BUCKET_BYTES)
+    sender = Sender(manifest)
+    layers = ([manifest.entries[index] for index in indices] for indices in manifest.layers.values())
+    staging = 2 * max((sum(entry.nbytes() for entry in layer if not entry.frozen) for layer in layers), default=0)
+    image, bucket = sender.nbytes, sender.buffer_size(GPU_BUCKET_BYTES)
+    chunks = 2 * sender.buffer_size(HOST_BUCKET_BYTES)
     return [
         Cost("rollback", 2 * bucket, 2 * bucket, 0, image + staging),
         Cost("block", 2 * bucket, 2 * bucket, 0, staging),

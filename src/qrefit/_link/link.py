@@ -3,65 +3,69 @@
 import itertools
 import threading
 import time
-import uuid
 import warnings
 import weakref
-from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import Future, wait
+from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import Future
 from contextlib import contextmanager
 from dataclasses import replace
-from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from qrefit._errors import EngineStatus, QrefitError, SyncError
 from qrefit._link.agreement import Agreement
-from qrefit._link.attempt import Attempt
-from qrefit._link.channel import HOST_BUCKET_BYTES, Channel
-from qrefit._link.members import join, require_one_model
-from qrefit._link.options import Options
+from qrefit._link.attempt import Attempt, Parts
+from qrefit._link.members import Members, join, require_one_model
+from qrefit._link.outlet import Outlet
 from qrefit._link.pending import Pending
-from qrefit._link.replica import Replica, result_of
-from qrefit._link.report import SyncReport
-from qrefit._link.staged import Stage, StagedAttempt
+from qrefit._link.report import Outcome, SyncReport, combined
+from qrefit._link.routes import Routes
 from qrefit._recipe import Recipe
-from qrefit._sender import Sender
-from qrefit._transaction.messages import MAX_LEASE_SECONDS, is_count
+from qrefit._sender import Source
+from qrefit._sharded.ranks import Halted, Ranks
+from qrefit._transaction import messages as m
 from qrefit._transport.threads import in_background
 from qrefit._transport.wire import Message
 from qrefit._weights.handover import Handover
 
 if TYPE_CHECKING:
-    from qrefit._check import CheckReport, Rollout
+    from qrefit._check import CheckReport
 
-# A check's requests queue behind the rollouts, and an engine's first may compile kernels.
-_SCORE_LEASES = 10
+_UNCHANGED = "Nothing changed."
 
 
-def _close(channel: Channel, replicas: Sequence[Replica], stage: Stage | None) -> None:
-    channel.close(replicas)
-    for replica in replicas:
+def _close(parts: Parts, token: str) -> None:
+    for replica in parts.replicas:
+        replica.detach(token)
         replica.close()
-    if stage is not None:
-        stage.close()
+    parts.outlet.close()
+
+
+def _error(halts: Sequence[Halted], text: str) -> BaseException:
+    interrupted = any(halted.kind is KeyboardInterrupt for halted in halts)
+    error = KeyboardInterrupt(text) if interrupted else SyncError(text)
+    error.__cause__ = halts[0].__cause__ if halts else None
+    return error
 
 
 class Link:
-    """Refits one or more engines. Get one from `connect`, and close it, or use it in a `with` block."""
+    """Refits one or more engines. Get one from `connect`, and close it, or use it in a `with` block.
 
-    def __init__(self, replicas: Sequence[Replica], options: Options, sender: Sender | None = None) -> None:
-        self._replicas, self._options = list(replicas), options
-        self._manifest = manifest = replicas[0].manifest
-        self._sender = sender or Sender(manifest)
-        self._stage, bucket_bytes = None, options.bucket_bytes
-        if options.image_on is not None:
-            self._stage = Stage(manifest, options.image_on, bucket_bytes, deltas=options.delta)
-            bucket_bytes = bucket_bytes or HOST_BUCKET_BYTES
-        self._channel = Channel(self._sender, bucket_bytes, options.transport, options.lease_seconds)
+    With a process group, every rank has one. `sync`, `sync_async`, `verify` and `check` are then collective calls: each
+    rank gives its own part of the weights, and all get the same result or the same error.
+    """
+
+    def __init__(self, ranks: Ranks, members: Members, source: Source) -> None:
+        self._ranks, self._replicas, self._options = ranks, members.replicas, members.options
+        self._manifest, self._id = members.manifest, members.link_id
+        self._heard = members.engines  # By trainer rank.
+        self._leaders = [rank for rank, engines in members.engines.items() if engines]
+        outlet = Outlet(self._manifest, self._options)
+        self._parts = Parts(ranks, self._replicas, source, outlet, Routes(ranks, outlet, self._options))
         self._agreement = Agreement(self._replicas)
-        self._id, self._turns = uuid.uuid4().hex, itertools.count()
+        self._turns = itertools.count()
         self._busy = threading.Lock()
         self._pending: Pending | None = None
-        self._finalizer = weakref.finalize(self, _close, self._channel, self._replicas, self._stage)
+        self._finalizer = weakref.finalize(self, _close, self._parts, self._id)
         self._finalizer.atexit = False  # By then an engine in this process may be gone, and would never reply.
 
     @property
@@ -69,79 +73,112 @@ class Link:
         """The engine's recipe, with `activations` as its kernels really treat them."""
         return self._manifest.served_recipe
 
-    def _engines(self) -> tuple[EngineStatus, ...]:
+    def _own_engines(self) -> tuple[EngineStatus, ...]:
         return tuple(replica.status for replica in self._replicas)
 
     @contextmanager
     def _naming_engines(self) -> Iterator[None]:
-        """An error that no engine had a part in gets what was last heard from each."""
+        """Gives an error what was last heard from each engine."""
         try:
             yield
         except SyncError as error:
-            error.engines = error.engines or self._engines()
+            heard = self._heard | {self._ranks.rank: self._own_engines()}
+            error.engines = tuple(status for rank in sorted(heard) for status in heard[rank])
             raise
 
     @contextmanager
-    def _alone(self, background: bool = False) -> Iterator[None]:
+    def _alone(self) -> Iterator[None]:
         """Waits for a sync that is still on its way. Its error belongs to its future."""
+        if not self._busy.acquire(blocking=False):
+            raise SyncError("This link is busy with another sync. Wait for it to return.")
+        try:
+            with self._ranks.deferring_interrupts():
+                if self._pending is not None:
+                    self._pending.settle()
+                    self._pending = None
+                yield
+        finally:
+            self._busy.release()
+
+    def _require_usable(self, background: bool = False) -> None:
         if not self._finalizer.alive:
             raise SyncError("This link is closed. Connect again.")
         for replica in self._replicas:
             replica.check_thread(background)
-        if not self._busy.acquire(blocking=False):
-            raise SyncError("This link is busy with another sync. Wait for it to return.")
+
+    def _require_same_call(self, call: str) -> None:
+        """A vote, in which the ranks also tell each other of engines that have joined or left."""
+        replies, halted = self._ranks.poll((call, self._own_engines()))
+        self._heard = {rank: engines for rank, (_, engines) in enumerate(replies)}
+        if halted is not None:
+            raise halted
+        calls = {rank: each for rank, (each, _) in enumerate(replies)}
+        if len(set(calls.values())) > 1:
+            raise Halted(f"All ranks must make the same call. {self._ranks.summary(calls)}")
+
+    def _prepare(self, call: str, weights: Any, version: int | None) -> tuple[Attempt, Handover]:
+        started, ranks, verify = time.perf_counter(), self._ranks, call == "verify"
+        with ranks.guard():
+            self._require_usable(background=call == "sync_async")
+            if version is not None and not m.is_count(version):
+                raise SyncError(f"version is {version!r}. Give a whole number, 0 or more. {_UNCHANGED}")
+            handover = self._agreement.open(weights, verify=verify, groups=[] if ranks.group is None else [ranks.group])
         try:
-            if self._pending is not None:
-                self._pending.settle()
-                self._pending = None
-            yield
-        finally:
-            self._busy.release()
+            self._require_same_call(f"{call}()." if version is None else f"{call}(version={version}).")
+        except Halted as halted:
+            self._raise_unless_done({}, halted)
+        # If the group fails from here on, nothing says what has become of the other ranks' engines.
+        self._heard = {
+            rank: tuple(EngineStatus(each.name, "unknown", None) for each in engines)
+            for rank, engines in self._heard.items()
+        }
+        begin = self._options.begin(self._manifest.digest, self._id, next(self._turns), verify=verify)
+        return Attempt(self._parts, begin, handover, started), handover
 
-    def _prepare(self, weights: Any, version: int | None, verify: bool) -> tuple[Attempt, Handover, Callable[[], None]]:
-        """An attempt, the weights to start it with, and what is to be called once it has ended."""
-        if version is not None and not is_count(version):
-            raise SyncError(f"version is {version!r}. Give a whole number, 0 or more. Nothing changed.")
-        terms = self._options.terms() | {"digest": self._manifest.digest, "verify": verify}
-        terms |= {"link": self._id, "turn": next(self._turns)}
-        parts = self._replicas, self._channel, self._sender, terms
-        attempt = Attempt(*parts) if verify or self._stage is None else StagedAttempt(*parts, self._stage)
-        handover = self._agreement.open(weights, verify=verify)
+    def _finish_together(self, attempt: Attempt, version: int | None) -> tuple[dict[int, Outcome], Halted | None]:
+        """A collective call. Returns every rank's outcome, and the failures since the attempt's start."""
+        outcome = None
+        with self._ranks.guard(), self._ranks.away():
+            outcome = attempt.finish(version)
+        self._ranks.meet()
+        outcomes, late = self._ranks.poll(outcome or Outcome(self._own_engines(), committed=attempt.committed))
+        attempt.close()
+        return dict(enumerate(outcomes)), late
 
-        def conclude() -> None:
-            if attempt.committed:
-                self._agreement.commit(handover)
-            outcomes = (replica.replies.get("commit", {}) for replica in self._replicas)
-            for notice in sorted({text for outcome in outcomes for text in outcome.get("notices", ())}):
-                warnings.warn(notice, stacklevel=4)
+    def _raise_unless_done(self, outcomes: Mapping[int, Outcome], *halts: Halted | None) -> None:
+        self._heard |= {rank: each.engines for rank, each in outcomes.items()}
+        refusals = {rank: each.refusal for rank, each in outcomes.items() if each.refusal is not None}
+        causes = [halted for halted in halts if halted is not None]
+        if not causes and not refusals:
+            return
+        lines = [*map(str, causes), self._ranks.summary(refusals)]
+        if versions := [each.report.version for each in outcomes.values() if each.report and not each.refusal]:
+            whose = "other ranks' engines" if refusals else "sync had already completed: the engines"
+            lines.append(f"The {whose} serve version {max(versions)}.")
+        elif not refusals and _UNCHANGED not in lines[0] and not any(each.committed for each in outcomes.values()):
+            lines.append(_UNCHANGED)
+        raise _error(causes, " ".join(filter(None, lines)))
 
-        return attempt, handover, conclude
+    def _conclude(self, attempt: Attempt, handover: Handover, outcomes: Mapping[int, Outcome]) -> None:
+        """On the trainer's own thread, once the attempt has ended."""
+        if attempt.committed or any(each.committed for each in outcomes.values()):
+            self._agreement.commit(handover)
+        commits = (replica.replies.get("commit", {}) for replica in self._replicas)
+        for notice in sorted({text for commit in commits for text in commit.get("notices", ())}):
+            warnings.warn(notice, stacklevel=4)
 
-    def _run(self, weights: Any, version: int | None, verify: bool) -> Attempt:
+    def _run(self, call: str, weights: Any, version: int | None) -> list[Outcome]:
         with self._naming_engines(), self._alone():
-            attempt, handover, conclude = self._prepare(weights, version, verify)
+            attempt, handover = self._prepare(call, weights, version)
+            outcomes: dict[int, Outcome] = {}
             try:
                 with attempt.aborting():
-                    attempt.start(handover)
-                    attempt.finish(version)
+                    attempt.start(self._options.bucket_bytes)
+                    outcomes, late = self._finish_together(attempt, version)
             finally:
-                conclude()
-            return attempt
-
-    def _report(self, attempt: Attempt, started: float) -> SyncReport:
-        seconds, first, buffers = time.perf_counter() - started, self._replicas[0].replies, self._channel.buffers
-        phases = {"quantize": seconds - sum(attempt.seconds.values()), **attempt.seconds}
-        for phase in ("begin", "drain", "transfer", "rebuild"):
-            phases[phase] = max(replica.seconds[phase] for replica in self._replicas)
-        return SyncReport(
-            version=first["commit"]["committed"],
-            seconds=seconds,
-            pause_seconds=max(replica.replies["commit"]["pause_seconds"] for replica in self._replicas),
-            bytes_sent=attempt.bytes_sent,
-            phases=phases,
-            transport=buffers.kind if buffers else "bytes",
-            rollback=first["begin"]["rollback"],
-        )
+                self._conclude(attempt, handover, outcomes)
+            self._raise_unless_done(outcomes, attempt.halted, late)
+            return list(outcomes.values())
 
     def sync(self, weights: Any, *, version: int | None = None) -> SyncReport:
         """Quantizes `weights` and refits every engine with them, as one transaction in each.
@@ -153,55 +190,39 @@ class Link:
         Raises:
             SyncError: The message gives the cause, and says what each engine now serves. So does its `engines`.
         """
-        started = time.perf_counter()
-        return self._report(self._run(weights, version, verify=False), started)
+        return combined([each.report for each in self._run("sync", weights, version) if each.report])
 
     def sync_async(self, weights: Any, *, version: int | None = None) -> Future[SyncReport]:
         """As `sync`, but returns as soon as the weights have been read, and may change again.
 
         On a staged or delta link that is before anything is sent. An error in the weights is raised at once, and a
-        later one by the future. The link's next call waits for this sync.
+        later one by the future. The link's next call waits for this sync. The future needs no collective call.
         """
-        with self._naming_engines(), self._alone(background=True):
-            started = time.perf_counter()
-            attempt, handover, conclude = self._prepare(weights, version, verify=False)
+        ranks, outcomes = self._ranks, dict[int, Outcome]()
 
-            def finish() -> SyncReport:
+        def finish() -> SyncReport:
+            with self._naming_engines():
                 with attempt.aborting():
-                    attempt.finish(version)
-                return self._report(attempt, started)
+                    own = in_background("qrefit-finish", lambda: attempt.finish(version))
+                    outcomes.update(ranks.post(attempt.id, own, self._leaders))
+                    attempt.close()
+                self._raise_unless_done(outcomes)
+                return combined([each.report for each in outcomes.values() if each.report])
 
+        with self._naming_engines(), self._alone():
+            attempt, handover = self._prepare("sync_async", weights, version)
             with attempt.aborting():
-                attempt.start(handover)
-                self._pending = Pending(finish, conclude)
-            return self._pending
-
-    def add(self, engine: Any, *, api_key: str | None = None) -> None:
-        """Takes in another engine of the same model and recipe. The next sync brings it up to date."""
-        with self._alone():
-            replica = join(engine, replace(self._options, api_key=api_key or self._options.api_key), self._replicas)
-            try:
-                require_one_model([self._replicas[0], replica])
-            except QrefitError:
-                replica.close()
-                raise
-            self._channel.close(self._replicas)  # The newcomer may need another transport.
-            self._replicas.append(replica)
-
-    def remove(self, engine: Any) -> None:
-        """Lets go of an engine, given as it was to `connect` or `add`. Until then a dead one fails every sync."""
-        with self._alone():
-            leaving = [replica for replica in self._replicas if replica.engine == engine]
-            if not leaving or len(self._replicas) == 1:
-                raise QrefitError("That engine is not one of this link's, or it is the last. Close the link instead.")
-            self._channel.close(self._replicas)
-            self._replicas.remove(leaving[0])
-            leaving[0].close()
+                attempt.start(self._options.bucket_bytes)
+                if attempt.halted is None:
+                    self._pending = Pending(finish, lambda: self._conclude(attempt, handover, outcomes))
+                    return self._pending
+                undone, late = self._finish_together(attempt, version)
+            self._raise_unless_done(undone, attempt.halted, late)
+            raise attempt.halted
 
     def verify(self, weights: Any) -> list[str]:
         """The names of the live tensors that differ from a cold load of `weights`, in any engine. Changes nothing."""
-        self._run(weights, None, verify=True)
-        return sorted({name for replica in self._replicas for name in replica.replies["commit"]["differing"]})
+        return sorted({name for each in self._run("verify", weights, None) for name in each.differing})
 
     def check(self, model: Any, input_ids: Any = None) -> "CheckReport":
         """Scores the same tokens in `model` and in every engine, through prefill and decoding. Changes nothing.
@@ -213,55 +234,73 @@ class Link:
         Raises:
             QrefitError: An engine is further from the model than the recipe's rounding explains, or cannot generate.
         """
-        from qrefit._check import Subject, judge  # It imports QAT, which a link otherwise does without.
+        # These import QAT, which a link otherwise does without.
+        from qrefit._check import Subject
+        from qrefit._link.checking import check_engines
 
         with self._naming_engines(), self._alone():
-            subject = Subject(model, input_ids, collective=False)
-            return judge(subject, self._manifest, self._roll_out(subject.prompts))
-
-    def _roll_out(self, prompts: list[list[int]]) -> list["Rollout"]:
-        from qrefit._check import roll_out
-
-        terms = {"op": "score", "seconds": min(_SCORE_LEASES * self._options.lease_seconds, MAX_LEASE_SECONDS)}
-
-        def on(replica: Replica) -> "Rollout":
-            name = replica.endpoint.name
-            if self._replicas[1:]:
-                name = f"engine {self._replicas.index(replica)} ({name})"
-            recipe = replica.manifest.served_recipe
             try:
-                return roll_out(name, lambda fields: replica.call(terms | fields), recipe, replica.weight_only, prompts)
-            except SyncError as error:
-                raise SyncError(f"The check did not run on {name}: {error}") from None
+                with self._ranks.guard():
+                    self._require_usable()
+                    subject = Subject(model, input_ids, collective=self._ranks.group is not None)
+                self._require_same_call("check().")
+                return check_engines(subject, self._manifest, self._ranks, self._replicas, self._options.lease_seconds)
+            except Halted as halted:
+                raise halted.kind(str(halted)) from halted.__cause__
 
-        # Servers run side by side. An engine in this process keeps the caller's thread, and so its GPU.
-        servers = [each for each in self._replicas if isinstance(each.engine, str)]
-        remote = {each: in_background("qrefit-check", partial(on, each)) for each in servers}
-        try:
-            return [result_of(remote[each]) if each in remote else on(each) for each in self._replicas]
-        except Exception:
-            wait(remote.values())  # Or else their heartbeats would stand in for those of the link's next call.
-            raise
+    def _require_an_engine(self) -> None:
+        self._require_usable()
+        if not self._replicas:
+            raise QrefitError("This rank connected with engine=None. Add and remove engines on a rank that has one.")
 
-    def _ask_ranks(self, op: str) -> list[Message]:
-        return [rank for replica in self._replicas for rank in replica.call({"op": op})["ranks"]]
+    def add(self, engine: Any, *, api_key: str | None = None) -> None:
+        """Takes in another engine of the same model and recipe. The next sync brings it up to date.
+
+        With a process group, one rank that already has an engine calls it, and the others do not.
+        """
+        with self._alone():
+            self._require_an_engine()
+            replica = join(engine, replace(self._options, api_key=api_key or self._options.api_key), self._replicas)
+            try:
+                require_one_model([self._replicas[0], replica])
+            except QrefitError:
+                replica.close()
+                raise
+            self._replicas.append(replica)
+
+    def remove(self, engine: Any) -> None:
+        """Lets go of an engine, given as it was to `connect` or `add`. Until then a dead one fails every sync."""
+        with self._alone():
+            self._require_an_engine()
+            leaving = [replica for replica in self._replicas if replica.engine == engine]
+            if not leaving or len(self._replicas) == 1:
+                raise QrefitError("That engine is not one of this link's, or it is the last. Close the link instead.")
+            self._replicas.remove(leaving[0])
+            leaving[0].detach(self._id)
+            leaving[0].close()
+
+    def _ask_ranks(self, request: m.Request) -> list[Message]:
+        return [rank for replica in self._replicas for rank in replica.call(request)["ranks"]]
 
     def _census(self) -> list[Message]:
         """For each rank, every live tensor's address and content hash."""
-        return [rank["tensors"] for rank in self._ask_ranks("census")]
+        return [rank["tensors"] for rank in self._ask_ranks(m.Census())]
 
     def _usage(self) -> list[Message]:
         """For each rank, its memory and open files."""
-        return self._ask_ranks("usage")
+        return self._ask_ranks(m.Usage())
 
     def _free_buffers(self) -> None:
         """For a trainer that shares its GPU with the engine. The next sync makes new ones."""
-        self._channel.close(self._replicas)
+        for replica in self._replicas:
+            replica.detach(self._id)
+        self._parts.outlet.free_buffers()
 
     def close(self) -> None:
-        """Frees the buffers and connections. The engines go on serving."""
+        """Frees this rank's buffers and connections. The engines go on serving. It is no collective call."""
         if self._finalizer.alive:
             with self._alone():
+                self._require_usable()
                 self._finalizer()
 
     def __enter__(self) -> "Link":

@@ -4,8 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from qrefit._errors import RecipeError
-from qrefit._transaction.messages import IN_FLIGHT, MAX_LEASE_SECONDS, PLACES, is_count, is_limit
-from qrefit._transport.wire import Message
+from qrefit._transaction.messages import IN_FLIGHT, MAX_LEASE_SECONDS, PLACES, Begin, is_count, is_limit
 
 
 @dataclass(frozen=True)
@@ -27,14 +26,9 @@ class Options:
         self._require("on_failure", ("rollback", "block"))
         self._require("in_flight", IN_FLIGHT)
         self._require("rollback_on", PLACES)
-        self._require("transport", ("auto", "cuda", "shm", "bytes", "broadcast"))
+        self._require("transport", ("auto", "cuda", "shm", "bytes", "broadcast", "nixl"))
         if self.image_on is not None:
             self._require("image_on", PLACES)
-            if self.transport == "broadcast":
-                raise RecipeError(
-                    "An engine cannot serve while it receives a broadcast, so staged and delta syncs do not take "
-                    "that transport. Leave transport at 'auto'."
-                )
         if self.bucket_bytes is not None and not (is_count(self.bucket_bytes) and self.bucket_bytes > 0):
             raise RecipeError(f"bucket_bytes is {self.bucket_bytes!r}. Give a whole number of bytes, above 0.")
         if type(self.lease_seconds) not in (int, float) or not 0 < self.lease_seconds <= MAX_LEASE_SECONDS:
@@ -46,12 +40,19 @@ class Options:
         if getattr(self, name) not in choices:
             raise RecipeError(f"{name} is {getattr(self, name)!r}. Choose one of {', '.join(choices)}.")
 
-    def terms(self) -> Message:
-        """What `begin` tells an engine."""
-        rollback = self.rollback_on if self.on_failure == "rollback" else None
-        return {
-            "rollback": rollback,
-            "in_flight": self.in_flight,
-            "lease": self.lease_seconds,
-            "drain": self.drain_seconds,
-        }
+    def begin(self, digest: str, link: str, turn: int, *, verify: bool) -> Begin:
+        """The message that opens a link's attempt. It is the same on all of a trainer's ranks, but for its terms."""
+        return Begin(
+            attempt=f"{link}-{turn}",
+            digest=digest,
+            token=link,
+            link=link,
+            turn=turn,
+            verify=verify,
+            rollback=self.rollback_on if self.on_failure == "rollback" else None,
+            in_flight=self.in_flight,
+            lease=self.lease_seconds,
+            drain=self.drain_seconds,
+            image=None if verify else self.image_on,
+            shares=True,
+        )

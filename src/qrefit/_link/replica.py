@@ -1,18 +1,22 @@
 """A link's conversation with one engine."""
 
+import itertools
 import threading
 import time
+import uuid
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from concurrent.futures import Future, wait
 from contextlib import contextmanager
 from typing import Any
+from urllib.parse import urlsplit
 
 from qrefit._errors import EngineStatus, SyncError
 from qrefit._manifest import Manifest
 from qrefit._transaction import LocalEngine
-from qrefit._transport.buffers import host_id
+from qrefit._transaction import messages as m
 from qrefit._transport.http import HttpEndpoint
+from qrefit._transport.lane import Lane
 from qrefit._transport.threads import Serial
 from qrefit._transport.wire import Endpoint, Message
 
@@ -56,28 +60,41 @@ class Replica:
         self._beats_over.set()
         self.reset()
         try:
-            self.hello = self.call({"op": "hello"})
+            self.hello = self.call(m.Hello())
+            if not self.hello.get("shares"):
+                raise SyncError(
+                    f"{endpoint.name} runs an older qrefit, which cannot take each rank's share. Upgrade qrefit in "
+                    "the engine's environment, and restart the engine. It will still serve older trainers."
+                )
         except BaseException:
             endpoint.close()
             raise
         self.manifest = Manifest.from_dict(self.hello["manifest"])
         if self.manifest.digest != self.hello["ranks"][0]["digest"]:
             raise SyncError(f"{endpoint.name} reads its manifest otherwise. Install one qrefit on both sides.")
-        self.is_near = not self.is_local and all(rank["host"] == host_id() for rank in self.hello["ranks"])
+        self.key = uuid.uuid4().hex
         self.device_type: str = self.hello["ranks"][0]["device"]
         self.attached = False
+        self.uploads: list[tuple[int, str, Lane]] = []  # The sources and shares that go over HTTP, with their lanes.
         self._committed = 0
         self.check_thread = getattr(endpoint, "check_thread", lambda background: None)
         self._worker = None if self.is_local else Serial("qrefit-link")
+        self._uploader: Serial | None = None
 
     @property
-    def by_message(self) -> bool:
-        """Whether a bucket's bytes travel in its message, since the engine cannot read them where they lie."""
-        return not (self.is_local or self.attached)
+    def hosts(self) -> list[str]:
+        """Names by which the hosts of its ranks are reached."""
+        store = self.hello["ranks"][0]["store"]
+        named = urlsplit(self.endpoint.name).hostname if isinstance(self.endpoint, HttpEndpoint) else None
+        return [named or "127.0.0.1", *(store or ())[:1]]
+
+    def is_attached(self) -> bool:
+        """Once an attempt has begun: whether all its lanes are still open."""
+        return self.attached and self.replies["begin"]["attached"] and all(lane.is_open for *_, lane in self.uploads)
 
     @property
     def weight_only(self) -> frozenset[str]:
-        """The formats whose activations it leaves alone, if its manifest names no kernels, as in the first release."""
+        """The formats whose activations it leaves alone, if its manifest names no kernels."""
         return frozenset(self.hello.get("weight_only", ()) if self.manifest.kernels is None else ())
 
     def reset(self) -> None:
@@ -85,6 +102,7 @@ class Replica:
         self.error: str | None = None
         self.replies: dict[str, Message] = {}
         self.seconds: Counter[str] = Counter()
+        self.received: list[int] = []  # Bytes, by rank.
 
     def start_heartbeats(self, attempt: str, over: threading.Event) -> None:
         """They renew the attempt's lease until `over` is set. An engine that was silent before gets a new chance."""
@@ -94,7 +112,7 @@ class Replica:
     def _beat(self, attempt: str, over: threading.Event) -> None:
         heard = time.monotonic()
         while not over.wait(self._lease / 4):
-            if self.tell({"op": "heartbeat", "attempt": attempt}, timeout=self._lease):
+            if self.tell(m.Heartbeat(attempt=attempt), timeout=self._lease):
                 heard = time.monotonic()
             elif time.monotonic() - heard >= self._lease and not over.is_set():
                 self._silent = True
@@ -112,74 +130,86 @@ class Replica:
         finally:
             over.set()
 
-    def _send(self, message: Message, payload: Any, delays: Sequence[float]) -> Message:
+    def _send(self, request: m.Request, payload: Any) -> Message:
         cause = None
-        for delay in (0, *delays):
+        for delay in (0, *_RETRY_DELAYS):
             if delay and not self._silent:
                 time.sleep(delay)
             if self._silent:
                 break
             try:
-                return self.endpoint.call(message | {"lease": self._lease}, payload)
+                return self.endpoint.call(request.to_dict() | {"lease": self._lease}, payload)
             except OSError as error:
                 cause = error
         reason = f"it has not answered for {self._lease:g} s" if self._silent else cause
         return {"error": f"{self.endpoint.name} cannot be reached: {reason}."}
 
-    def _exchange(self, message: Message, payload: Any = b"", delays: Sequence[float] = _RETRY_DELAYS) -> Message:
-        reply = self._send(message, payload, delays)
+    def _exchange(self, request: m.Request, payload: Any = b"") -> Message:
+        reply = self._send(request, payload)
         if "state" in reply or "error" in reply:
             self.status = EngineStatus(self.endpoint.name, reply.get("state", "unknown"), reply.get("version"))
         return reply
 
-    def call(self, message: Message) -> Message:
+    def call(self, request: m.Request) -> Message:
         """The reply to a message that is no step of an attempt. Raises if the engine refuses it."""
         with self._with_heartbeats():
-            reply = self._exchange(message)
+            reply = self._exchange(request)
         if "error" in reply:
             raise SyncError(reply["error"])
         return reply
 
-    def _step(self, message: Message, payload: Any) -> None:
-        op = message["op"]
-        if self.error is not None and op != "abort":
-            return
+    def _step(self, request: m.InAttempt, upload: Future[None] | None) -> None:
         started = time.perf_counter()
-        reply = self.replies[op] = self._exchange(message, payload)
+        if upload is not None:
+            upload.result()
+        if self.error is not None and not isinstance(request, m.Abort):
+            return
+        reply = self.replies[request.op] = self._exchange(request)
         self.error = self.error or reply.get("error")
+        self.attached = self.attached and self.error is None  # Its lanes may be what failed.
         self._committed = reply.get("committed", self._committed)
+        if isinstance(request, m.Round) and "error" not in reply:
+            self.received = list(map(sum, itertools.zip_longest(self.received, reply["bytes"], fillvalue=0)))
         inside = {phase: reply.get(phase, 0.0) for phase in ("drain", "rebuild")}
-        self.seconds.update(inside)
-        self.seconds.update(
-            {"transfer" if op in ("bucket", "chunk") else op: time.perf_counter() - started - sum(inside.values())}
-        )
+        phase = "transfer" if isinstance(request, m.Round) else request.op
+        self.seconds.update(inside | {phase: time.perf_counter() - started - sum(inside.values())})
 
-    def post(self, message: Message, payload: Any = b"") -> Future[None]:
+    def post(self, request: m.InAttempt, upload: Future[None] | None = None) -> Future[None]:
         """One step of an attempt. After an error, only `abort` still goes out."""
         if self._worker is not None:
-            return self._worker.submit(lambda: self._step(message, payload))
-        self._step(message, payload)
+            return self._worker.submit(lambda: self._step(request, upload))
+        self._step(request, upload)
         done: Future[None] = Future()
         done.set_result(None)
         return done
 
-    def catch_up(self) -> None:
-        """Waits for the replies to all that has been posted."""
-        if self._worker is not None:
-            result_of(self._worker.submit(lambda: None))
+    def post_round(self, round: m.Round, base: str | None) -> Future[None]:
+        """What goes over HTTP is uploaded first, while the engine still works on the round before."""
+        if not self.uploads:
+            return self.post(round)
+        self._uploader = self._uploader or Serial("qrefit-upload")
+        return self.post(round, self._uploader.submit(lambda: self._upload(round, base)))
+
+    def _upload(self, round: m.Round, base: str | None) -> None:
+        for source, share, lane in self.uploads:
+            if self.error is not None:
+                return
+            place: Message = {"attempt": round.attempt, "source": source, "share": share, "number": round.number}
+            try:
+                cargo = lane.take(place | {"base": base, "exact": True}, lambda silent: silent > self._lease)
+            except OSError as error:
+                reply = {"error": f"The weights of the trainer's rank {source} did not arrive: {error}."}
+            else:
+                reply = self._exchange(m.Put(note=cargo.note, **place), cargo.data.cpu().numpy().data)
+            self.error = self.error or reply.get("error")
 
     def next_version(self) -> int:
         """Once an attempt has begun. An engine that restarted counts from the start, and must not reuse a number."""
         return max(self.replies["begin"]["next_version"], self._committed + 1)
 
-    def ask(self, message: Message) -> Future[Message]:
-        """A message outside the attempt, in order with its steps. It is not repeated: others take part in it."""
-        assert self._worker is not None
-        return self._worker.submit(lambda: self._exchange(message, b"", ()))
-
-    def tell(self, message: Message, timeout: float | None = None) -> bool:
+    def tell(self, request: m.Request, timeout: float | None = None) -> bool:
         """For messages whose loss does no harm. They pass those that wait in order. Returns whether a reply came."""
-        message = message | {"lease": self._lease}
+        message = request.to_dict() | {"lease": self._lease}
         try:
             if not isinstance(self.endpoint, HttpEndpoint):
                 self.endpoint.call(message)
@@ -189,7 +219,20 @@ class Replica:
             return False
         return not self._silent
 
+    def close_uploads(self) -> None:
+        uploads, self.uploads = self.uploads, []
+        for *_, lane in uploads:
+            lane.close()
+
+    def detach(self, token: str) -> None:
+        """Closes the lanes of the link with this token."""
+        if "begin" in self.replies:
+            self.tell(m.Detach(token=token))
+        self.attached = False
+        self.close_uploads()
+
     def close(self) -> None:
-        if self._worker is not None:
-            self._worker.close()
+        for thread in (self._worker, self._uploader):
+            if thread is not None:
+                thread.close()
         self.endpoint.close()

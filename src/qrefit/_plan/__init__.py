@@ -1,1 +1,1 @@
-"""What moves where: boxes of entries, and the rounds in which trainer ranks quantize them. Nothing here communicates."""
+"""What moves where: boxes of entries, and the rounds in which trainer ranks quantize them. It does no I/O."""

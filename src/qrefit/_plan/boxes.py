@@ -18,7 +18,7 @@ from qrefit._manifest.entry import ALIGNMENT, Entry
 
 Span = tuple[int, int]
 Box = tuple[Span, ...]
-# What a rank needs of one entry: for each dimension of a box, rising spans that do not touch. All combinations count.
+# What a rank needs of one entry: every combination of these spans, which rise along each dimension and do not touch.
 Need = tuple[tuple[Span, ...], ...]
 # A rank's needs by entry. It needs nothing of the others.
 Share = Mapping[int, Need]
@@ -78,6 +78,10 @@ def stored_as(entry: Entry, box: Box) -> Entry:
 
 def box_bytes(entry: Entry, box: Box) -> int:
     return stored_as(entry, box).nbytes(box[0][1] - box[0][0])
+
+
+def share_bytes(entries: Sequence[Entry], share: Share) -> int:
+    return sum(box_bytes(entries[index], box) for index, need in share.items() for box in itertools.product(*need))
 
 
 def run_parts(entry: Entry, run: Run, data: torch.Tensor) -> Parts:

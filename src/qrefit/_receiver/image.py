@@ -1,17 +1,26 @@
-"""The engine's copy of the checkpoint image. An attempt changes it in place, and can be undone until it commits."""
+"""An engine rank's image: the bytes of its share, as they came. An attempt can be undone until it commits."""
+
+from collections.abc import Sequence
 
 import torch
 
+from qrefit._errors import SyncError
 from qrefit._kernels.changes import Changes
-from qrefit._manifest.image import ImageLayout
+from qrefit._kernels.compare import digest
+from qrefit._manifest.entry import Entry
+from qrefit._plan.boxes import Parcel, Run, box_bytes
 
 
-class HeldImage:
-    """An engine's copy of the image. Only one rank of each host writes it. The others read the same memory."""
+class HeldParcel:
+    """A parcel that is kept and changed in place. `changed` has the layers that differ since `open`."""
 
-    def __init__(self, layout: ImageLayout, storage: torch.Tensor) -> None:
-        self.layout, self.bytes = layout, storage
-        self._ends = torch.tensor([span.stop for span in layout.layers.values()], device=storage.device)
+    def __init__(self, entries: Sequence[Entry], runs: Sequence[Run], storage: torch.Tensor) -> None:
+        self.runs, self.bytes = runs, storage
+        self.layers: dict[str, range] = {}
+        for index, box, offset in runs:
+            layer = entries[index].layer
+            start = self.layers[layer].start if layer in self.layers else offset
+            self.layers[layer] = range(start, offset + box_bytes(entries[index], box))
         self.open(keep=False)
 
     def open(self, *, keep: bool) -> None:
@@ -22,7 +31,7 @@ class HeldImage:
 
     def write(self, start: int, new: torch.Tensor) -> None:
         old, new = self.bytes[start : start + len(new)], new.to(self.bytes.device)
-        for name, span in self.layout.layers.items():
+        for name, span in self.layers.items():
             overlap = slice(max(span.start - start, 0), max(span.stop - start, 0))
             if name not in self.changed and len(new[overlap]) and not torch.equal(old[overlap], new[overlap]):
                 self.changed.add(name)
@@ -35,13 +44,14 @@ class HeldImage:
         old.copy_(new)
 
     def apply(self, start: int, changes: Changes) -> None:
-        positions, steps = changes = Changes(*(each.to(self.bytes.device) for each in changes))
-        before_end = torch.searchsorted(positions.long(), self._ends - start).tolist()
-        counts = zip(self.layout.layers, [0, *before_end], before_end, strict=False)
+        ends = torch.tensor([span.stop - start for span in self.layers.values()], dtype=torch.int64, device="cpu")
+        before_end = torch.searchsorted(changes.positions.long(), ends).tolist()
+        counts = zip(self.layers, [0, *before_end], before_end, strict=False)
         self.changed.update(name for name, first, last in counts if last > first)
+        positions, steps = (each.to(self.bytes.device) for each in changes)
         values = self.bytes[start:][positions]
         # The old values and not the steps, so that undoing is right even if this is interrupted.
-        self._undo.append((start, changes._replace(steps=values)))
+        self._undo.append((start, Changes(positions, values)))
         self.bytes[start:][positions] = values + steps
 
     def undo(self) -> bool:
@@ -53,3 +63,49 @@ class HeldImage:
                 self.bytes[start : start + len(old)].copy_(old)
         self._undo = []
         return not self._lost
+
+
+class ShareImage:
+    """The parcels of a rank's share, each under its source and round. In host memory they are pinned for a GPU."""
+
+    def __init__(self, entries: Sequence[Entry], device: torch.device, *, on_gpu: bool) -> None:
+        self._entries, self._device = entries, device if on_gpu else torch.device("cpu")
+        self._pinned = device.type == "cuda" and not on_gpu
+        self._held: dict[tuple[int, int], HeldParcel] = {}
+        self._new: dict[tuple[int, int], HeldParcel] = {}  # Those of the open attempt. Most are the same objects.
+        self._damaged = False
+
+    def parcels(self) -> list[Parcel]:
+        return [Parcel(each.runs, each.bytes) for each in (self._new or self._held).values()]
+
+    def changed(self) -> set[str]:
+        return {layer for each in self._new.values() for layer in each.changed}
+
+    def open(self, keep: bool) -> None:
+        """Starts anew from what the last attempt has left."""
+        self._held, self._new = self._new or self._held, {}
+        for each in self._held.values():
+            each.open(keep=keep)
+
+    def stage(self, key: tuple[int, int], runs: Sequence[Run], new: torch.Tensor | Changes, expected: str) -> None:
+        """Takes a parcel's bytes, or their changes. `expected` is the digest that it must then have."""
+        held = self._held.get(key)
+        if held is not None and held.runs == runs:
+            held.apply(0, new) if isinstance(new, Changes) else held.write(0, new)
+        elif isinstance(new, Changes):
+            raise SyncError("A delta names another base than the engine's image.")
+        else:
+            storage = torch.empty(len(new), dtype=torch.uint8, device=self._device, pin_memory=self._pinned)
+            held = HeldParcel(self._entries, runs, storage.copy_(new))
+            held.changed = set(held.layers)
+        self._new[key] = held
+        if digest(held.bytes) != expected:
+            self._damaged = True  # The base itself may be what is wrong.
+            raise SyncError("The engine's image does not have the trainer's digest. The next sync sends all of it.")
+
+    def undo(self) -> bool:
+        self._new = {}
+        return all([each.undo() for each in self._held.values()]) and not self._damaged  # noqa: C419
+
+    def close(self) -> None:
+        self._held, self._new = {}, {}

@@ -1,6 +1,5 @@
 """Weights to buckets."""
 
-from qrefit._sender.packer import Bucket
-from qrefit._sender.sender import Sender, quantized_runs
+from qrefit._sender.sender import Sender, Source, quantized_runs
 
-__all__ = ["Bucket", "Sender", "quantized_runs"]
+__all__ = ["Sender", "Source", "quantized_runs"]

@@ -24,7 +24,7 @@ _SENT: Any = object()
 _dtype, _device = attrgetter("dtype"), attrgetter("device")
 
 
-class Run(NamedTuple):
+class Members(NamedTuple):
     """Members of one entry, from `first` on: a stack with any strides, or a list of contiguous tensors."""
 
     entry: int
@@ -53,6 +53,13 @@ class Index:
         self.groups: dict[str, list[list[int]]] = {}
         for group in groups.values():
             self.groups.setdefault(entries[group[0]].layer, []).append(group)
+        # For each entry with global scales, where its group's magnitudes begin among the encoder's.
+        self.slots: dict[int, int] = {}
+        self.slot_count = 0
+        for group in groups.values():
+            if entries[group[0]].has_global:
+                self.slots |= dict.fromkeys(group, self.slot_count)
+                self.slot_count += entries[group[0]].count
         self.members = {
             layer: sum(entries[index].count for group in groups for index in group)
             for layer, groups in self.groups.items()
@@ -93,7 +100,7 @@ class Collector:
         self._slots: list[list[Any]] = [[None] * entry.count for entry in self._entries]
         self._stacks: dict[int, torch.Tensor] = {}
 
-    def batches(self, named: NamedTensors, budget: int) -> Iterator[list[Run]]:
+    def batches(self, named: NamedTensors, budget: int) -> Iterator[list[Members]]:
         """Runs, a layer at a time. A stream's tensors may change or be freed once the next batch is asked for."""
         at_once = isinstance(named.items, Sized) and not named.borrowed
         if ties := self._index.manifest.ties:
@@ -108,7 +115,7 @@ class Collector:
             yield from self._stream(named, budget)
             self._require_all()
 
-    def _stream(self, named: NamedTensors, budget: int) -> Iterator[list[Run]]:
+    def _stream(self, named: NamedTensors, budget: int) -> Iterator[list[Members]]:
         missing, held, warned = dict(self._index.members), 0, False
         open_layers: dict[str, None] = {}
         for name, tensor in named.items:
@@ -195,8 +202,8 @@ class Collector:
     def _present(self, index: int) -> Sequence[bool]:
         return [slot is not None and slot is not _SENT for slot in self._slots[index]]
 
-    def _ready(self, layer: str) -> list[Run]:
-        runs: list[Run] = []
+    def _ready(self, layer: str) -> list[Members]:
+        runs: list[Members] = []
         for group in self._index.groups[layer]:
             present = [self._present(index) for index in group]
             start = 0
@@ -207,17 +214,17 @@ class Collector:
                 start = stop
         return runs
 
-    def _release(self, index: int, start: int, stop: int) -> list[Run]:
+    def _release(self, index: int, start: int, stop: int) -> list[Members]:
         entry, slots = self._entries[index], self._slots[index]
         tensors, slots[start:stop] = slots[start:stop], [_SENT] * (stop - start)
         if index in self._stacks:
             stack = self._stacks[index] if True in slots else self._stacks.pop(index)
-            return [Run(index, start, _checked(entry, start, stack).detach()[start:stop])]
+            return [Members(index, start, _checked(entry, start, stack).detach()[start:stop])]
         if _is_one_run(tensors):
             _check_kind(entry, start, tensors[0])
-            return [Run(index, start, tensors)]
+            return [Members(index, start, tensors)]
         members = enumerate(tensors, start)
-        return [Run(index, at, [_checked(entry, at, tensor).detach().contiguous()]) for at, tensor in members]
+        return [Members(index, at, [_checked(entry, at, tensor).detach().contiguous()]) for at, tensor in members]
 
     def _check_all(self) -> set[int]:
         """Before the first bucket pauses the engine. Returns the entries whose members make one run."""
@@ -233,8 +240,10 @@ class Collector:
                 tensors[:] = [_checked(entry, member, tensor) for member, tensor in enumerate(tensors)]
         return whole
 
-    def _all_of(self, index: int, one_run: bool) -> list[Run]:
-        return [Run(index, 0, self._slots[index])] if one_run else self._release(index, 0, self._entries[index].count)
+    def _all_of(self, index: int, one_run: bool) -> list[Members]:
+        return (
+            [Members(index, 0, self._slots[index])] if one_run else self._release(index, 0, self._entries[index].count)
+        )
 
     def _require_all(self) -> None:
         missing = [

@@ -1,80 +1,113 @@
-"""The sender's copy of the checkpoint image, and what each update changed in it."""
+"""A trainer rank's image: all the bytes that it sends in a sync, and what the last update changed in them."""
 
-from collections.abc import Iterable, Iterator
+import threading
+from collections.abc import Iterator, Sequence
 
 import torch
 
 from qrefit._kernels.changes import Changes
-from qrefit._kernels.compare import digest, take_changes
-from qrefit._manifest import Manifest
-from qrefit._manifest.image import ImageLayout
-from qrefit._sender.packer import Bucket
+from qrefit._kernels.compare import take_changes
+from qrefit._manifest.entry import Entry
+from qrefit._plan.boxes import Box, Parcel, Run, Share, cut, stored_as
 
 
 def _worth_listing(size: int) -> float:
     """Past this many changed bytes a delta saves little, and listing them takes more memory than the bytes do.
 
-    A stretch that is not listed costs its whole chunk, so a small one always is.
+    A stretch that is not listed costs its whole round, so a small one always is.
     """
     return max(0.35 * size, 1 << 16)
 
 
 class SenderImage:
-    """The trainer's copy of the image.
+    """One parcel for each round, with zeros as padding.
 
-    It is sent in chunks of `chunk_bytes`. `base` is the digest of what it held before the last update, if whole.
+    `name` is that of the update whose bytes it holds, and `base` that of the one before, if that was complete.
     """
 
-    def __init__(self, manifest: Manifest, device: torch.device, chunk_bytes: int) -> None:
-        self._entries, self._layout, self._chunk_bytes = manifest.entries, ImageLayout(manifest), chunk_bytes
-        self.bytes = torch.zeros(self._layout.nbytes, dtype=torch.uint8, device=device)
-        self.digest: str | None = None
+    def __init__(self, entries: Sequence[Entry], rounds: Sequence[tuple[list[Run], int]], device: torch.device) -> None:
+        self._entries, self.device = entries, device
+        self.nbytes = sum(size for _, size in rounds)
+        stretches = torch.zeros(self.nbytes, dtype=torch.uint8, device=device).split([size for _, size in rounds])
+        self.rounds = [Parcel(runs, data) for (runs, _), data in zip(rounds, stretches, strict=False)]
+        self._places: dict[tuple[int, Box], list[tuple[int, Run]]] = {}
+        for number, parcel in enumerate(self.rounds):
+            for run in parcel.runs:
+                self._places.setdefault((run.entry, run.box[1:]), []).append((number, run))
+        self.name: str | None = None
         self.base: str | None = None
         self._changes: dict[int, dict[int, Changes | None]] = {}
+        self._cutting = threading.Lock()
 
-    def _segments(self, bucket: Bucket) -> Iterator[tuple[int, int, int]]:
-        """Stretches that are alike in bucket and image: offset in each, and size. None crosses a chunk's end."""
+    def _stretches(self, run: Run) -> Iterator[tuple[int, int, int, int]]:
+        """Each part of a bucket's run: its offset there, a round of the image, its offset in that, and its size."""
+        stored, (first, last) = stored_as(self._entries[run.entry], run.box), run.box[0]
+        for number, place in self._places.get((run.entry, run.box[1:]), ()):
+            low, high = place.box[0]
+            start, stop = max(first, low), min(last, high)
+            if start < stop:
+                here, there = stored.offsets(run.offset, last - first), stored.offsets(place.offset, high - low)
+                for name, _, _, size in stored.parts:
+                    source, target = here[name] + (start - first) * size, there[name] + (start - low) * size
+                    yield source, number, target, (stop - start) * size
+
+    def _segments(self, bucket: Parcel) -> list[list[int]]:
+        """The same for all of a bucket, with neighbours joined."""
         joined: list[list[int]] = []
-        for index, first, count, offset in bucket.runs:
-            entry = self._entries[index]
-            here, there = entry.offsets(offset, count), entry.offsets(self._layout.starts[index], entry.count)
-            for name, _, _, size in entry.parts:
-                source, target = here[name], there[name] + first * size
-                if joined and source - joined[-1][0] == target - joined[-1][1] == joined[-1][2]:
-                    joined[-1][2] += count * size
-                else:
-                    joined.append([source, target, count * size])
-        for source, target, size in joined:
-            while size:
-                step = min(size, self._chunk_bytes - target % self._chunk_bytes)
-                yield source, target, step
-                source, target, size = source + step, target + step, size - step
+        for source, number, target, size in (each for run in bucket.runs for each in self._stretches(run)):
+            last = joined[-1] if joined else None
+            if last and number == last[1] and source - last[0] == target - last[2] == last[3]:
+                last[3] += size
+            else:
+                joined.append([source, number, target, size])
+        return joined
 
-    def update(self, buckets: Iterable[Bucket]) -> None:
-        """If this is interrupted, the image is no base for the next delta."""
-        self.base, self.digest, self._changes = self.digest, None, {}
-        for bucket in buckets:
-            segments = list(self._segments(bucket))
-            pairs = [(bucket.buffer[at : at + size], self.bytes[to : to + size]) for at, to, size in segments]
-            if self.base is None:
-                for new, old in pairs:
-                    old.copy_(new)
-                continue
-            for (_, target, _), changes in zip(segments, take_changes(pairs, _worth_listing), strict=True):
-                chunk, inside = divmod(target, self._chunk_bytes)
+    def open(self) -> None:
+        """Begins an update. Unless that is sealed, the image is no base for the next delta."""
+        self.base, self.name, self._changes = self.name, None, {}
+
+    def take(self, bucket: Parcel) -> None:
+        segments = self._segments(bucket)
+        pairs = [(bucket.data[at:][:size], self.rounds[number].data[to:][:size]) for at, number, to, size in segments]
+        if self.base is None:
+            for new, old in pairs:
+                old.copy_(new)
+        else:
+            for (_, number, target, _), changes in zip(segments, take_changes(pairs, _worth_listing), strict=True):
                 if changes is None:
-                    self._changes.setdefault(chunk, {})[inside] = None
+                    self._changes.setdefault(number, {})[target] = None
                 elif len(changes.steps):
-                    self._changes.setdefault(chunk, {})[inside] = changes._replace(positions=changes.positions + inside)
-        self.digest = digest(self.bytes)
+                    self._changes.setdefault(number, {})[target] = Changes(changes.positions + target, changes.steps)
 
-    def chunks(self) -> Iterator[tuple[int, torch.Tensor, Changes | None]]:
-        """Each chunk's start and bytes, and its changes against `base` where they are few. To be read once."""
-        for number, chunk in enumerate(self.bytes.split(self._chunk_bytes)):
-            pieces = [piece for _, piece in sorted(self._changes.pop(number, {}).items())]
-            sparse = [piece for piece in pieces if piece is not None]
-            changes = None
-            if self.base is not None and len(sparse) == len(pieces):
-                sparse = sparse or [Changes(chunk.new_empty(0, dtype=torch.int32), chunk.new_empty(0))]
-                changes = Changes(*(torch.cat(each) if each[1:] else each[0] for each in zip(*sparse, strict=True)))
-            yield number * self._chunk_bytes, chunk, changes
+    def seal(self, name: str) -> None:
+        if self.device.type == "cuda":
+            torch.cuda.current_stream(self.device).synchronize()  # Other threads read it next.
+        self.name = name
+
+    def changes(self, number: int) -> Changes | None:
+        """How a round differs from that of `base`, if in few bytes."""
+        pieces = [piece for _, piece in sorted(self._changes.get(number, {}).items())]
+        sparse = [piece for piece in pieces if piece is not None]
+        if self.base is None or len(sparse) < len(pieces):
+            return None
+        if not sparse:
+            empty = self.rounds[number].data[:0]
+            return Changes(empty.int(), empty)
+        return Changes(*(torch.cat(each) for each in zip(*sparse, strict=True)))
+
+    def part(self, number: int, share: Share, base: str | None) -> tuple[Parcel, Changes | None]:
+        """What a share has of a round, and how that differs from `base`, if that is known."""
+        whole = self.rounds[number]
+        parcel = cut(self._entries, whole, share)
+        changes = self.changes(number) if base == self.base else None
+        if changes is None or parcel is whole or not len(changes.steps):
+            return parcel, changes
+        # Laid out as the bytes are, the steps can be cut as they are. The lock keeps that to one copy at a time.
+        with self._cutting:
+            steps = torch.zeros_like(whole.data)
+            steps[changes.positions] = changes.steps
+            steps = cut(self._entries, Parcel(whole.runs, steps), share).data
+            return parcel, take_changes([(steps, torch.zeros_like(steps))], lambda size: size)[0]
+
+    def forget_changes(self) -> None:
+        self.base, self._changes = None, {}

@@ -1,60 +1,179 @@
-"""Turns any form of a trainer's weights into the manifest's bytes, a bucket at a time."""
+"""Turns whole tensors, in any form and order, into the manifest's bytes, a bucket at a time."""
 
 import itertools
 from collections.abc import Iterator, Sized
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 
 from qrefit._manifest import Manifest
-from qrefit._manifest.entry import Entry, aligned
-from qrefit._sender.collector import Collector, Index
-from qrefit._sender.packer import Bucket, Packer
+from qrefit._manifest.entry import ALIGNMENT, Entry, aligned
+from qrefit._plan.boxes import Parcel, Parts, Run, Share, members_box, run_parts
+from qrefit._plan.rounds import runs_of, whole_rounds
+from qrefit._sender.collector import Collector, Index, Members
+from qrefit._sender.encoder import Encoder, Work
+from qrefit._storage import all_ordinary, check_memory
 from qrefit._weights import named_tensors
 from qrefit._weights.handover import Handover
 
 
-class Sender:
-    """Turns a trainer's weights into buckets.
+class Source(Protocol):
+    """A trainer rank's weights, as a link sees them. With several ranks, `open` and `buckets` are collective calls."""
 
-    Frozen entries are passed over, unless `with_frozen` asks for a whole checkpoint. `recheck` is `Packer`'s.
+    # Counts the changes to what any rank holds.
+    epoch: int
+
+    def open(self, handover: Handover) -> None:
+        """All that comes before the first bucket and needs no engine."""
+
+    def has_part_of(self, share: Share) -> bool: ...
+
+    def buffer_size(self, bucket_bytes: int) -> int:
+        """The room that this rank's buckets need."""
+
+    def image_runs(self, bucket_bytes: int) -> list[tuple[list[Run], int]]:
+        """For each round of a staged sync, this rank's runs and their size."""
+
+    def buckets(self, weights: Any, buffers: Iterator[torch.Tensor], bucket_bytes: int) -> Iterator[Parcel]:
+        """Takes the next of `buffers` only after the last bucket was yielded. A bucket is complete and finite."""
+
+    def close(self) -> None:
+        """Lets go of the weights that `open` found."""
+
+
+class Sender:
+    """The source of a trainer of one rank.
+
+    Frozen entries are passed over, unless `with_frozen` asks for a whole checkpoint. With `recheck`, the owner of the
+    weights runs between two buckets, and may have freed them.
     """
+
+    epoch = 0
 
     def __init__(self, manifest: Manifest, *, with_frozen: bool = False, recheck: bool = False) -> None:
         self._recheck = recheck
         self._index = Index(manifest, with_frozen)
-        self._entries = list(itertools.compress(manifest.entries, self._index.wanted))
+        entries = list(itertools.compress(manifest.entries, self._index.wanted))
+        self.nbytes = sum(entry.nbytes() for entry in entries)
+        self._largest = max((entry.nbytes(1) for entry in entries), default=1)
 
-    @property
-    def nbytes(self) -> int:
-        """Of all that a sync sends."""
-        return sum(entry.nbytes() for entry in self._entries)
+    def open(self, handover: Handover) -> None:
+        """A stream can be read only once, so all reading is left to `buckets`."""
+
+    def close(self) -> None:
+        pass
+
+    def has_part_of(self, share: Share) -> bool:
+        return True
 
     def buffer_size(self, bucket_bytes: int) -> int:
         """No larger than the model needs, and no smaller than its largest matrix, which is never split."""
-        largest = max((entry.nbytes(1) for entry in self._entries), default=1)
-        return aligned(max(min(bucket_bytes, self.nbytes), largest))
+        return aligned(max(min(bucket_bytes, self.nbytes), self._largest))
 
-    def buckets(self, weights: Any, buffers: Iterator[torch.Tensor], budget: int) -> Iterator[Bucket]:
-        """Takes the next of `buffers` only after the last bucket was yielded. `budget` bounds a stream's backlog."""
+    def image_runs(self, bucket_bytes: int) -> list[tuple[list[Run], int]]:
+        manifest = self._index.manifest
+        return [runs_of(manifest.entries, tiles, 0) for tiles in whole_rounds(manifest, self.buffer_size(bucket_bytes))]
+
+    def buckets(self, weights: Any, buffers: Iterator[torch.Tensor], bucket_bytes: int) -> Iterator[Parcel]:
+        """`bucket_bytes` bounds a stream's backlog."""
         handover = weights if isinstance(weights, Handover) else Handover(weights)
         named = named_tensors(handover)
-        packer = Packer(self._index, buffers, named.input_scales, handover.unmeasured, self._recheck)
+        encoder = Encoder(self._index.slot_count, named.input_scales, handover.unmeasured)
+        packer = _Packer(self._index, buffers, encoder, self._recheck)
         resident = isinstance(named.items, Sized) and not named.borrowed
-        for runs in Collector(self._index).batches(named, budget):
-            yield from packer.add(runs)
+        for batch in Collector(self._index).batches(named, bucket_bytes):
+            yield from packer.add(batch)
             if not resident:
                 packer.launch()
         yield from packer.finish()
 
 
+class _Packer:
+    """Places members in one buffer after another, in the order in which they come."""
+
+    def __init__(self, index: Index, buffers: Iterator[torch.Tensor], encoder: Encoder, recheck: bool) -> None:
+        self._index, self._entries = index, index.manifest.entries
+        self._buffers, self._encoder, self._rechecks = buffers, encoder, recheck
+        self._buffer: torch.Tensor | None = None
+        self._runs: list[Run] = []
+        self._used = 0
+        self._started: set[str] = set()
+        self._unmeasured: list[Members] = []
+        self._placed: list[Work] = []
+
+    def _work(self, members: Members, offset: int = 0) -> Work:
+        index, first, sources = members
+        entry = self._entries[index]
+        return Work(entry, members_box(entry, first, len(sources)), sources, offset, self._index.slots.get(index, 0))
+
+    def _recheck(self, members: Members) -> None:
+        index, first, sources = members
+        if not self._rechecks or (isinstance(sources, list) and all_ordinary(sources)):
+            return
+        for member, tensor in enumerate(sources if isinstance(sources, list) else [sources], first):
+            check_memory(tensor, self._entries[index].member_name(member))
+
+    def add(self, batch: list[Members]) -> Iterator[Parcel]:
+        """Places members of one layer. Their tensors are read at the next `launch`."""
+        if not batch:
+            return
+        layer = self._entries[batch[0].entry].layer
+        if self._buffer is not None and layer not in self._started:
+            # The receiver copies a layer that straddles buckets, so start a new one if that avoids it.
+            size = sum(self._entries[i].nbytes() for group in self._index.groups[layer] for i in group)
+            if len(self._buffer) - self._used < size <= len(self._buffer):
+                yield from self.finish()
+        self._started.add(layer)
+        self._unmeasured += [members for members in batch if self._entries[members.entry].has_global]
+        for index, first, sources in batch:
+            entry = self._entries[index]
+            while len(sources):
+                if self._buffer is None:
+                    self._buffer = next(self._buffers)
+                count = _fitting(entry, len(sources), len(self._buffer) - self._used)
+                self._recheck(Members(index, first, sources))
+                if count:
+                    self._placed.append(self._work(Members(index, first, sources[:count]), self._used))
+                    self._runs.append(Run(index, self._placed[-1].box, self._used))
+                    self._used += entry.nbytes(count)
+                    first, sources = first + count, sources[count:]
+                if len(sources):
+                    yield from self.finish()
+
+    def launch(self) -> None:
+        """Reads every tensor that has been placed."""
+        # All matrices of a group are measured before any is quantized, since the others may go into the next bucket.
+        unmeasured, placed, self._unmeasured, self._placed = self._unmeasured, self._placed, [], []
+        for members in unmeasured:
+            self._recheck(members)
+        self._encoder.measure(map(self._work, unmeasured))
+        if self._buffer is not None:
+            self._encoder.write(self._buffer, placed)
+
+    def finish(self) -> Iterator[Parcel]:
+        """Yields the bucket that is being filled."""
+        self.launch()
+        self._encoder.check()
+        if self._buffer is not None:
+            bucket = Parcel(self._runs, self._buffer[: self._used])
+            self._buffer, self._runs, self._used = None, [], 0
+            yield bucket
+
+
+def _fitting(entry: Entry, available: int, room: int) -> int:
+    if entry.nbytes(available) <= room:
+        return available
+    count = max(room - ALIGNMENT * len(entry.parts), 0) // sum(part.nbytes for part in entry.parts)
+    return count or int(entry.nbytes(1) <= room)
+
+
 def quantized_runs(
     manifest: Manifest, weights: Any, *, bucket_bytes: int = 256 << 20, with_frozen: bool = True
-) -> Iterator[tuple[Entry, int, dict[str, torch.Tensor]]]:
+) -> Iterator[tuple[Entry, int, Parts]]:
     """Each run's entry, first member and parts, on the CPU. The parts are valid until the next run is asked for."""
     sender = Sender(manifest, with_frozen=with_frozen, recheck=True)
     buffer = torch.empty(sender.buffer_size(bucket_bytes), dtype=torch.uint8, device="cpu")
     for bucket in sender.buckets(weights, itertools.repeat(buffer), bucket_bytes):
-        for index, first, count, offset in bucket.runs:
-            entry = manifest.entries[index]
-            yield entry, first, entry.views(buffer, offset, count)
+        for run in bucket.runs:
+            entry = manifest.entries[run.entry]
+            yield entry, run.box[0][0], run_parts(entry, run, buffer)

@@ -71,13 +71,13 @@ class Ranks:
                 f"group is {group!r:.80}. Give a process group that this rank belongs to, "
                 "such as torch.distributed.group.WORLD or mesh.get_group()."
             )
-        self.group, self.device = group, _device_of(group)
+        self.group: Any = group
+        self.device = _device_of(group)
         self.rank, self.size = dist.get_rank(group), dist.get_world_size(group)
         self._global = dist.get_process_group_ranks(group)
         self._error: BaseException | None = None
         self._interrupts = self._told = 0
         self._turn = threading.Lock()  # Held by whichever of this rank's threads may use the group.
-        self._meetings = 0
 
     def name(self, ranks: Sequence[int]) -> str:
         listed = ", ".join(str(self._global[rank]) for rank in ranks[:_NAMED_RANKS])
@@ -144,28 +144,28 @@ class Ranks:
                 "Check that every rank is alive and makes this call."
             ) from error
 
-    def _is_anyone_away(self, away: bool) -> bool:
-        ballot = torch.tensor([int(away)], device=self.device)
+    def _roll_call(self, away: bool, flag: bool = False) -> tuple[bool, bool]:
+        """Whether any rank is away, and whether any gives the flag."""
+        ballot = torch.tensor([int(away), int(flag)], device=self.device)
         self.keep_largest(ballot)
         with self._collective():
-            return bool(ballot.item())
+            away, flag = map(bool, ballot.tolist())
+        return away, flag
 
     @contextmanager
     def away(self) -> Iterator[None]:
         """While the block waits for an engine, a thread answers the other ranks' `meet`, so that it cannot time out.
 
-        Within the block the group may be used only under `together`. The next collective after it must be a `meet`.
+        The block must not use the group, and the next collective after it must be a `meet`.
         """
         back = threading.Event()
 
         def stand_in() -> None:
-            seen = self._meetings
             with suppress(SyncError):  # This rank's next collective fails in the same way.
                 while not back.wait(_SIGN_OF_LIFE_SECONDS):
                     with self._turn:
-                        if seen == self._meetings and not back.is_set():
-                            self._is_anyone_away(True)
-                        seen = self._meetings
+                        if not back.is_set():
+                            self._roll_call(True)
 
         if self.size > 1:
             threading.Thread(target=stand_in, name="qrefit-away", daemon=True).start()
@@ -174,21 +174,16 @@ class Ranks:
         finally:
             back.set()
 
-    @contextmanager
-    def together(self) -> Iterator[None]:
-        """A collective call. The block runs once all ranks have come to it, and none is away meanwhile."""
-        with self._turn:
-            while self.size > 1 and self._is_anyone_away(False):
-                pass
-            try:
-                yield
-            finally:
-                self._meetings += 1
+    def meet(self, flag: bool = False) -> bool:
+        """A collective call that waits for the ranks that are away, for as long as they live.
 
-    def meet(self) -> None:
-        """A collective call that waits for the ranks that are away, for as long as they live."""
-        with self.together():
-            pass
+        Returns whether any rank gives the flag.
+        """
+        away, anyone = self.size > 1, flag
+        with self._turn:
+            while away:
+                away, anyone = self._roll_call(False, flag)
+        return anyone
 
     @contextmanager
     def in_step(self) -> Iterator[Callable[[], None]]:
@@ -236,17 +231,13 @@ class Ranks:
             dist.broadcast_object_list(values, self._global[source], self.group, self.device)
         return values[0]
 
-    def await_post(self, topic: str, future: Future[Any]) -> None:
-        """Waits for what this rank is to `post`, and shows the ranks that wait for that in turn that it lives."""
+    def post(self, topic: str, future: Future[Any], writers: Sequence[int]) -> dict[int, Any]:
+        """The results of the `writers`' futures. They go through the store, so another thread may use the group."""
         store: Any = self.group.get_group_store()
-        while not wait([future], _SIGN_OF_LIFE_SECONDS).done:
+        while not wait([future], _SIGN_OF_LIFE_SECONDS).done:  # Shows the ranks that wait in turn that this one lives.
             with self._collective():
                 store.add(f"qrefit/{topic}/signs", 1)
-
-    def post(self, topic: str, value: Any, writers: Sequence[int]) -> dict[int, Any]:
-        """The values of `writers`. They go through the group's store, so another thread may use the group meanwhile."""
-        store: Any = self.group.get_group_store()
-        keys = {rank: f"qrefit/{topic}/{rank}" for rank in writers}
+        value, keys = future.result(), {rank: f"qrefit/{topic}/{rank}" for rank in writers}
         signs, seen, patience = f"qrefit/{topic}/signs", 0, store.timeout.total_seconds()
         deadline = time.monotonic() + patience
         with self._collective():
@@ -311,3 +302,38 @@ class Ranks:
         with self._collective():
             for work in dist.batch_isend_irecv(operations) if operations else ():
                 work.wait()
+
+
+class Alone(Ranks):
+    """A trainer with no process group: a world of one rank, whose errors need telling no one and are raised at once."""
+
+    def __init__(self) -> None:
+        self.group, self.device, self.rank, self.size = None, torch.device("cpu"), 0, 1
+        self._turn = threading.Lock()
+
+    def summary(self, texts: Mapping[int, str]) -> str:
+        return " ".join(texts.values())
+
+    @contextmanager
+    def guard(self) -> Iterator[None]:
+        yield
+
+    @contextmanager
+    def deferring_interrupts(self) -> Iterator[None]:
+        yield
+
+    @contextmanager
+    def in_step(self) -> Iterator[Callable[[], None]]:
+        yield lambda: None
+
+    def broadcast(self, value: Any, source: int) -> Any:
+        return value
+
+    def post(self, topic: str, future: Future[Any], writers: Sequence[int]) -> dict[int, Any]:
+        return {0: future.result()}
+
+    def poll(self, value: Any) -> tuple[list[Any], Halted | None]:
+        return [value], None
+
+    def vote(self, *numbers: int) -> list[int]:
+        return list(numbers)

@@ -10,22 +10,11 @@ import torch
 from qrefit._errors import QrefitError
 from qrefit._manifest import Manifest
 from qrefit._manifest.entry import Piece, Source
+from qrefit._plan.boxes import Box, extent, within
 from qrefit._sender.collector import _check_kind
-from qrefit._sharded.placement import Local, Span
+from qrefit._sender.encoder import Sources
+from qrefit._sharded.placement import Local
 from qrefit._weights import unwrap_name
-
-# A span of an entry's members, then one for each of a member's dimensions.
-Box = tuple[Span, ...]
-Sources = torch.Tensor | list[torch.Tensor]
-
-
-def extent(box: Box) -> tuple[int, ...]:
-    return tuple(stop - start for start, stop in box)
-
-
-def within(box: Box, outer: Box) -> tuple[slice, ...]:
-    """Where `box` lies in a tensor that holds `outer`."""
-    return tuple(slice(start - origin, stop - origin) for (start, stop), (origin, _) in zip(box, outer, strict=True))
 
 
 class Shard(NamedTuple):
@@ -34,6 +23,9 @@ class Shard(NamedTuple):
     entry: int
     box: Box
     sources: Sources
+
+    def holds(self, box: Box) -> bool:
+        return all(low <= start and stop <= high for (start, stop), (low, high) in zip(box, self.box, strict=True))
 
     def cut(self, box: Box) -> Sources:
         """A part of it, as the kernels take it."""

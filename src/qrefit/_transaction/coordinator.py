@@ -9,16 +9,16 @@ import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Protocol
 
 from qrefit._errors import QrefitError, SyncError
+from qrefit._transaction import messages as m
 from qrefit._transaction.images import Images
-from qrefit._transaction.messages import LEASE_SECONDS, Unanswered, checked
 from qrefit._transaction.scores import Scores
 from qrefit._transaction.transaction import GIVEN_UP, Transaction
-from qrefit._transport.buffers import host_id
-from qrefit._transport.inbox import Inbox
-from qrefit._transport.wire import VERSION, Message, Payload
+from qrefit._transaction.uploads import Uploads
+from qrefit._transport.wire import VERSION, Message
 
 if TYPE_CHECKING:
     from qrefit._transaction.supervisor import Supervisor
@@ -29,12 +29,14 @@ _REMEMBERED_ATTEMPTS = 64
 _STEP_SECONDS = 3600
 # For the first handshake with ranks on other hosts, which starts their pulses.
 _BLIND_LEASES = 10
+# Between two questions to the ranks whether a round has arrived, at first and at most.
+_POLL_SECONDS = 0.001, 0.02
 
 
 class Host(Protocol):
     """What the coordinator needs from an engine."""
 
-    def ranks(self, message: Message, payload: Any = b"") -> list[Message]:
+    def ranks(self, message: Message) -> list[Message]:
         """Has every `Rank` handle the message, between forward passes, and returns all their replies."""
 
     def pause(self, in_flight: str, check: Callable[[], None]) -> None:
@@ -56,6 +58,10 @@ class Host(Protocol):
         """Runs the prompts as ordinary requests. Raises TimeoutError if they have not ended after `seconds`."""
 
 
+def _from_image(layers: list[str] | None) -> m.OnImage:
+    return m.OnImage(action="rebuild", arguments={"layers": layers})
+
+
 class Coordinator:
     """Answers a link's messages for one engine.
 
@@ -70,7 +76,7 @@ class Coordinator:
         self._open: Transaction | None = None
         self._members: list[Message] = []
         self._images = Images(self._ranks)
-        self.inbox = Inbox()
+        self.uploads = Uploads(self._ranks, listens=supervisor is not None)
         self._wakes_as: int | None = None  # The version that the image can bring back after a sleep.
         self.version: int | None = None if blocked else 0
         self._last_version = 0
@@ -82,44 +88,51 @@ class Coordinator:
     def handle(self, message: Message, payload: Any = b"") -> Message:
         """Any thread may call it. A repeated message is answered as before, and applied once."""
         try:
-            message = checked(message)
-            if message["op"] in ("heartbeat", "interrupt"):  # They must not wait behind a long drain.
-                self._renew(message)
+            request = m.read(message, m.REQUESTS)
+            # These three must not wait behind a long drain, or behind the round before.
+            if isinstance(request, m.Heartbeat | m.Interrupt):
+                self._renew(request)
                 return {"qrefit": VERSION}
-            reply = self._supervised(message, payload)
+            if isinstance(request, m.Put):
+                self.uploads.put(request, payload, self._attempt_of(request))
+                return {"qrefit": VERSION}
+            reply = self._supervised(request, payload)
         except QrefitError as error:
             reply = {"error": str(error)}
         return {"qrefit": VERSION, **self._status(), **reply}
 
-    def _supervised(self, message: Message, payload: Any) -> Message:
+    def _attempt_of(self, request: m.Request) -> Transaction | None:
+        return self._attempts.get(request.attempt) if isinstance(request, m.InAttempt) else None
+
+    def _supervised(self, request: m.Request, payload: Any) -> Message:
         """If the ranks do not answer, the trainer is told so at once. The attempt is undone when they do."""
         refused = threading.Event()
         if self._supervisor is None:
-            return self._step(message, payload, refused)
-        attempt = self._attempts.get(message.get("attempt", ""))
-        lease = message["lease"] or (attempt.begin["lease"] if attempt else LEASE_SECONDS)
+            return self._step(request, payload, refused)
+        attempt = self._attempt_of(request)
+        lease = request.lease or (attempt.begin.lease if attempt else m.LEASE_SECONDS)
         limit = _STEP_SECONDS + (attempt.drain_seconds if attempt and attempt.paused_at is None else 0)
-        if message["op"] == "hello" and self._supervisor.is_blind():
+        if isinstance(request, m.Hello) and self._supervisor.is_blind():
             limit = min(limit, _BLIND_LEASES * lease)
         try:
-            return self._supervisor.run(lambda: self._step(message, payload, refused), lease, limit)
-        except Unanswered as error:
+            return self._supervisor.run(lambda: self._step(request, payload, refused), lease, limit)
+        except m.Unanswered as error:
             refused.set()
             _log.warning("%s", error)
             reply = {"error": str(error), "state": "unknown", "version": None}
-            attempt = self._attempts.get(message.get("attempt", ""))
+            attempt = self._attempt_of(request)
             if attempt and "committed" in (outcome := attempt.abandon(str(error)) or {}):
                 reply |= dict.fromkeys(("committed", "version"), outcome["committed"])
             return reply
 
-    def _step(self, message: Message, payload: Any, refused: threading.Event) -> Message:
-        if message["op"] == "score":  # Its requests wait for a sync as others do, so it must not hold the lock.
-            return self._score(message)
+    def _step(self, request: m.Request, payload: Any, refused: threading.Event) -> Message:
+        if isinstance(request, m.Score):  # Its requests wait for a sync as others do, so it must not hold the lock.
+            return self._score(request)
         with self._lock:
             try:
-                return {} if refused.is_set() else self._dispatch(message, payload)
+                return {} if refused.is_set() else self._dispatch(request, payload)
             finally:
-                self._renew(message)
+                self._renew(request)
 
     def drain_check(self) -> Callable[[], None]:
         """For a host that waits for requests within `ranks`. It is what `pause` gets, while an attempt is open."""
@@ -129,10 +142,10 @@ class Coordinator:
         state = "updating" if self._open and self._open.paused_at else "blocked" if self.blocked else "serving"
         return {"state": state, "version": self.version}
 
-    def _score(self, message: Message) -> Message:
-        version, seconds = self.version, message["seconds"]
+    def _score(self, request: m.Score) -> Message:
+        version, seconds = self.version, request.seconds
         try:
-            scores = self._host.score(message["prompts"], message["steps"], seconds)
+            scores = self._host.score(request.prompts, request.steps, seconds)
         except (TimeoutError, asyncio.TimeoutError):
             raise SyncError(f"The engine did not generate within {seconds:g} s. See that it is not paused.") from None
         except QrefitError:
@@ -143,123 +156,125 @@ class Coordinator:
             raise SyncError("The engine was refitted during the check. Check again once no other link syncs it.")
         return {"version": version, "scores": scores}
 
-    def _renew(self, message: Message) -> None:
-        if attempt := self._attempts.get(message.get("attempt", "")):
+    def _renew(self, request: m.Request) -> None:
+        if attempt := self._attempt_of(request):
             attempt.renewed = time.monotonic()
-            if message["op"] == "interrupt":
+            if isinstance(request, m.Interrupt):
                 attempt.interrupted = True
 
-    def _through_inbox(self, message: Message, payload: Payload) -> tuple[Message, Payload]:
-        """A payload that lies in the inbox stays there, and the message says where."""
-        if (place := self.inbox.place_of(payload)) is None:
-            return message, payload
-        if place.offer is not None:
-            try:
-                self._ranks({"op": "inbox", **place.offer})
-            except SyncError as error:
-                self.inbox.opened(place, error)
-                return message, payload
-            self.inbox.opened(place)
-        return message | {"inbox": (place.token, place.start, place.stop)}, b""
-
-    def _ranks(self, message: Message, payload: Any = b"") -> list[Message]:
-        if isinstance(payload, memoryview):
-            message, payload = self._through_inbox(message, payload)
+    def _ranks(self, step: m.Typed) -> list[Message]:
         try:
-            replies = self._host.ranks(message, payload)
+            replies = self._host.ranks(step.to_dict())
         except QrefitError:
             raise
         except Exception as error:
-            raise SyncError(f"The engine's ranks failed at `{message['op']}`: {error!r}. See its log.") from error
+            raise SyncError(f"The engine's ranks failed at `{step.op}`: {error!r}. See its log.") from error
         for rank, reply in enumerate(replies):
             if "error" in reply:
                 raise SyncError(f"On rank {rank}: {reply['error']}" if len(replies) > 1 else reply["error"])
         return replies
 
-    def _dispatch(self, message: Message, payload: Any) -> Message:
-        op = message["op"]
-        if op == "hello":
+    def _dispatch(self, request: m.Request, payload: Any) -> Message:
+        if isinstance(request, m.Hello):
             return self._hello()
         if not self._members:
             self._hello()
-        if message.get("size", 0) > self.max_payload:
-            raise SyncError(f"A buffer of {message['size']} bytes is larger than this model can need.")
-        if "attempt" not in message:
-            return {"ranks": self._ranks(message | {"ids": [rank["id"] for rank in self._members]})}
-        if op == "begin" and message["attempt"] not in self._attempts:
-            self._start(message)
-        attempt = self._attempts.get(message["attempt"])
-        if attempt is None:
+        if isinstance(request, m.Attach | m.Join) and request.size > self.max_payload:
+            raise SyncError(f"A buffer of {request.size} bytes is larger than this model can need.")
+        if isinstance(request, m.Join):
+            request = replace(request, ids=[rank["id"] for rank in self._members])
+        if not isinstance(request, m.InAttempt):
+            return {"ranks": self._ranks(request)}
+        if isinstance(request, m.Begin) and request.attempt not in self._attempts:
+            self._start(request)
+        if (attempt := self._attempt_of(request)) is None:
             raise SyncError("The engine does not know this attempt. It may have restarted.")
-        key = op, message.get("number"), message.get("start")
-        if attempt.outcome is None and key not in attempt.replies:
+        key = request.op, getattr(request, "number", None), getattr(request, "start", None)
+        if attempt.outcome is None and (key not in attempt.replies or isinstance(request, m.Open)):
             try:
-                attempt.replies[key] = getattr(self, f"_{op}")(attempt, message, payload)
+                attempt.replies[key] = self._advance(attempt, request, payload)
                 if attempt.outcome is None:
                     attempt.require_awaited()
             except BaseException as error:
                 known = isinstance(error, QrefitError)
-                self._fail(attempt, str(error) if known else f"The engine failed at `{op}`: {error!r}.")
+                self._fail(attempt, str(error) if known else f"The engine failed at `{request.op}`: {error!r}.")
                 if not isinstance(error, Exception):
                     raise
         return attempt.outcome or attempt.replies[key]
 
+    def _advance(self, attempt: Transaction, request: m.InAttempt, payload: Any) -> Message:
+        match request:
+            case m.Begin():
+                return self._begin(attempt)
+            case m.Shares():
+                ranks = self._ranks(request)
+                needs, ids = {rank["share"]: rank["needs"] for rank in ranks}, [rank["id"] for rank in self._members]
+                return {"needs": needs, "shares": [rank["share"] for rank in ranks], "ids": ids}
+            case m.Open():
+                ranks = self.uploads.open(request, self._members) if request.uploads else self._ranks(request)
+                return {"ranks": ranks}
+            case m.Round():
+                return self._round(attempt, request)
+            case m.Bucket() | m.Chunk():
+                return self._pushed(attempt, request, payload)
+            case m.Commit():
+                return self._commit(attempt, request)
+        raise SyncError(GIVEN_UP)
+
     def _hello(self) -> Message:
-        description, ranks = self._host.describe(), self._ranks({"op": "hello"})
+        description, ranks = self._host.describe(), self._ranks(m.Hello())
         if len({rank["digest"] for rank in ranks}) != 1:
             raise SyncError("The engine's ranks have different manifests. Install the same packages on every host.")
-        if not self._members and self._supervisor is not None:
-            self.inbox.is_open = all(rank["host"] == host_id() for rank in ranks)
         self._members, self.max_payload = ranks, ranks[0]["max_payload"]
         unwatched = [] if self._supervisor is None else self._supervisor.meet(ranks, self._ranks)
-        manifest = self._ranks({"op": "manifest"})[0]["manifest"]
-        return description | {"ranks": ranks, "manifest": manifest, "deadlines": True, "unwatched": unwatched}
+        manifest = self._ranks(m.Describe())[0]["manifest"]
+        abilities = {"deadlines": True, "shares": True}
+        return description | abilities | {"ranks": ranks, "manifest": manifest, "unwatched": unwatched}
 
-    def _start(self, begin: Message) -> None:
-        if begin["verify"] and begin["image"]:
+    def _start(self, begin: m.Begin) -> None:
+        if begin.verify and begin.image:
             raise SyncError("A verification cannot be staged.")
-        if begin["digest"] != self._members[0]["digest"]:
+        if begin.digest != self._members[0]["digest"]:
             raise SyncError("The engine now has another model or recipe than this link. Connect again.")
         if self.asleep:
             raise SyncError("The engine's weights are released. Resume its `weights` memory first.")
-        if self._open and begin["verify"] and not self._open.begin["verify"]:
+        if self._open and begin.verify and not self._open.begin.verify:
             raise SyncError("A sync is in progress. Verify after it.")
-        attempt = Transaction(begin)
+        attempt = Transaction(begin, begin.token)
         # An engine that was stopped finds the messages of several attempts waiting, in no certain order.
         if any(attempt.precedes(other) for other in self._attempts.values()):
             raise SyncError(GIVEN_UP)
         if self._open:
             self._fail(self._open, "A newer attempt took this one's place.")
-        self._open = self._attempts[begin["attempt"]] = attempt
+        self._open = self._attempts[begin.attempt] = attempt
         while len(self._attempts) > _REMEMBERED_ATTEMPTS:
             del self._attempts[next(iter(self._attempts))]
         threading.Thread(target=self._watch, args=(self._open,), name="qrefit-lease", daemon=True).start()
 
     def _watch(self, attempt: Transaction) -> None:
-        lease = attempt.begin["lease"]
-        while not attempt.over.wait(attempt.renewed + lease - time.monotonic()):
+        while not attempt.over.wait(attempt.renewed + attempt.begin.lease - time.monotonic()):
             with self._lock:
                 try:
                     if attempt.outcome is None:
                         attempt.check()
                 except SyncError as error:
                     self._fail(attempt, str(error))
-                    self._tidy({"op": "detach", "token": attempt.begin["token"]})
+                    self._tidy(m.Detach(token=attempt.token))
 
-    def _tidy(self, message: Message) -> None:
+    def _tidy(self, step: m.Typed) -> None:
         """For a step that only frees memory. Its failure changes nothing about what is served."""
         try:
-            self._ranks(message)
+            self._ranks(step)
         except SyncError as error:
             _log.warning("The engine could not free what a sync has used. %s", error)
 
-    def _begin(self, attempt: Transaction, message: Message, payload: Any) -> Message:
-        # A blocked engine has nothing worth restoring.
-        rollback = None if self.blocked or message["verify"] else message["rollback"]
-        if message["image"]:
-            self._images.open(message["image"], self._members, keep=message["rollback"] is not None)
-            attempt.from_image = rollback is not None and self._images.digest is not None
-        ranks = self._ranks(message | {"rollback": None if attempt.from_image else rollback})
+    def _begin(self, attempt: Transaction) -> Message:
+        begin = attempt.begin
+        rollback = None if self.blocked or begin.verify else begin.rollback  # A blocked engine has nothing to restore.
+        if begin.image:
+            self._images.open(begin, self._members)
+            attempt.from_image = rollback is not None and self._images.name is not None
+        ranks = self._ranks(replace(begin, rollback=None if attempt.from_image else rollback))
         # One rank may well have no share of a tensor. If none has, the engine does not know its name.
         for name in sorted(set.intersection(*(set(rank["dropped"]) for rank in ranks))):
             raise SyncError(
@@ -270,65 +285,81 @@ class Coordinator:
             "attached": all(rank["attached"] for rank in ranks),
             "rollback": "image" if attempt.from_image else ranks[0]["rollback"],
             "next_version": self._last_version + 1,
-            "base": self._images.digest,
+            "base": self._images.name,
         }
 
-    def _admit(self, attempt: Transaction, message: Message) -> None:
-        if (message["op"] == "chunk") != bool(attempt.begin["image"]):
-            raise SyncError("Buckets and chunks of an image cannot be mixed in one attempt.")
-        attempt.begin["token"] = message["token"] or attempt.begin["token"]
-
-    def _rebuild(self, attempt: Transaction, message: Message, payload: Any = b"") -> Message:
+    def _rebuild(self, attempt: Transaction, step: m.Typed) -> Message:
+        # The pause starts only here: until then the trainer may still find a mistake, and serving is not disturbed.
         started = time.perf_counter()
         self._pause(attempt)
         drained = time.perf_counter() - started
         attempt.require_awaited()  # Or else the trainer has filled the buffer anew.
-        return {"drain": drained, "rebuild": max(rank["seconds"] for rank in self._ranks(message, payload))}
+        ranks = self._ranks(step)
+        times = {"drain": drained, "rebuild": max(rank["seconds"] for rank in ranks)}
+        return times | {"bytes": [rank.get("bytes", 0) for rank in ranks]}
 
-    def _bucket(self, attempt: Transaction, message: Message, payload: Any) -> Message:
-        # The pause starts only here: until then the trainer may still find a mistake, and serving is not disturbed.
-        self._admit(attempt, message)
-        if message["number"] != attempt.buckets:
-            raise SyncError(f"Bucket {message['number']} came where bucket {attempt.buckets} was due.")
-        attempt.buckets += 1
-        return self._rebuild(attempt, message, payload)
+    def _round(self, attempt: Transaction, request: m.Round) -> Message:
+        if not attempt.begin.shares:
+            raise SyncError("An attempt that began without `shares` takes no rounds.")
+        attempt.count_round(request.number)
+        staged = attempt.begin.image is not None
+        pull: Message = {"attempt": request.attempt, "token": attempt.token, "number": request.number}
+        pull |= {"base": self._images.name if staged else None, "staged": staged, "via": request.via}
+        if attempt.paused_at is None and not request.at_hand:
+            # A rank that waited for the network would stop generating meanwhile.
+            delay, longest = _POLL_SECONDS
+            while not all(rank["arrived"] for rank in self._ranks(m.Arrive(**pull))):
+                attempt.check()
+                time.sleep(delay := min(2 * delay, longest))
+        if staged:
+            reply: Message = {"bytes": [rank["bytes"] for rank in self._ranks(m.Stage(**pull))]}
+        else:
+            reply = self._rebuild(attempt, m.Rebuild(**pull))
+        self.uploads.depot.release(request.attempt, request.number)
+        return reply
 
-    def _chunk(self, attempt: Transaction, message: Message, payload: Any) -> Message:
-        self._admit(attempt, message)
-        self._images.receive(message, payload)
-        return {}
+    def _pushed(self, attempt: Transaction, request: m.Bucket | m.Chunk, payload: Any) -> Message:
+        if attempt.begin.shares or isinstance(request, m.Chunk) != bool(attempt.begin.image):
+            raise SyncError("Rounds, buckets and chunks of an image cannot be mixed in one attempt.")
+        attempt.token = request.token or attempt.token
+        if isinstance(request, m.Bucket):
+            attempt.count_round(request.number)
+        else:
+            self._images.admit(request)
+        with self.uploads.pushed(request, payload, self._members) as step:
+            if isinstance(request, m.Bucket):
+                return self._rebuild(attempt, step)
+            self._ranks(step)
+            return {}
 
     def _pause(self, attempt: Transaction) -> None:
-        if attempt.paused_at is None and not attempt.begin["verify"]:
+        if attempt.paused_at is None and not attempt.begin.verify:
             attempt.paused_at = time.perf_counter()
-            self._host.pause(attempt.begin["in_flight"], attempt.drain_check())
+            self._host.pause(attempt.begin.in_flight, attempt.drain_check())
 
-    def _commit(self, attempt: Transaction, message: Message, payload: Any) -> Message:
-        times = {}
-        if attempt.begin["image"]:
-            changed = self._images.seal(message["image"])
-            is_live = self._images.digest is not None and not self.blocked
-            times = self._rebuild(attempt, {"op": "image_rebuild", "layers": changed if is_live else None})
+    def _commit(self, attempt: Transaction, request: m.Commit) -> Message:
+        begin, times = attempt.begin, {}
+        if begin.image:
+            changed = self._images.seal(request.image)
+            is_live = self._images.name is not None and not self.blocked
+            times = self._rebuild(attempt, _from_image(changed if is_live else None))
         self._pause(attempt)
-        ranks = self._ranks(attempt.begin | {"op": "vote"})
-        outcome = {key: sorted({each for rank in ranks for each in rank[key]}) for key in ("differing", "notices")}
-        if not attempt.begin["verify"]:
-            attempt.image = message["image"] if attempt.begin["image"] else None
-            outcome = {"committed": message["version"], **outcome, **times}
+        ranks = self._ranks(m.Vote(verify=begin.verify, staged=begin.image is not None))
+        outcome: Message = {key: sorted({x for rank in ranks for x in rank[key]}) for key in ("differing", "notices")}
+        if not begin.verify:
+            attempt.image = request.image if begin.image else None
+            outcome = {"committed": request.version, **outcome, **times}
         attempt.succeed(outcome)
         return self._close(attempt, outcome)
-
-    def _abort(self, attempt: Transaction, message: Message, payload: Any) -> Message:
-        raise SyncError(GIVEN_UP)
 
     def _fail(self, attempt: Transaction, reason: str) -> None:
         if attempt.outcome is None:
             whole = attempt.paused_at is None
             try:
-                if attempt.begin["image"]:
+                if attempt.begin.image:
                     self._images.undo()
-                roll_back = {"op": "roll_back", "from_image": attempt.from_image and self._images.digest is not None}
-                whole = whole or all(reply.get("whole") for reply in self._host.ranks(roll_back))
+                roll_back = m.RollBack(from_image=attempt.from_image and self._images.name is not None)
+                whole = whole or all(reply.get("whole") for reply in self._host.ranks(roll_back.to_dict()))
             except Exception:
                 _log.exception("The rollback failed.")
             finally:
@@ -358,15 +389,16 @@ class Coordinator:
         attempt.outcome, attempt.replies, self._open = outcome, {}, None
         if "committed" in outcome:
             self.version = self._last_version = outcome["committed"]
-            self.blocked, self._images.digest = None, attempt.image
+            self.blocked, self._images.name = None, attempt.image
             self._host.publish(self.version, None)
         attempt.over.set()
         if attempt.paused_at is not None:
             outcome = self._resume(attempt, outcome)
             outcome["pause_seconds"] = time.perf_counter() - attempt.paused_at
-        if self._images.digest is None:
+        if self._images.name is None:
             self._images.drop()
-        self._tidy({"op": "end"})
+        self._tidy(m.End())
+        self.uploads.depot.end(attempt.begin.attempt)
         return outcome
 
     def sleep(self, release: Callable[[], None], wipes: bool) -> None:
@@ -380,7 +412,7 @@ class Coordinator:
             self.asleep = True
             try:
                 if wipes:
-                    self._ranks({"op": "sleep"})
+                    self._ranks(m.Sleep())
                 release()
             except BaseException:
                 self.wake()
@@ -392,14 +424,14 @@ class Coordinator:
     def wake(self) -> None:
         """Call once the memory is back. An engine that holds an image restores its weights from it."""
         with self._lock:
-            self._ranks({"op": "wake"})
+            self._ranks(m.Wake())
             self.asleep, version, self._wakes_as = False, self._wakes_as, None
-            if version is not None and self._images.digest is not None:
+            if version is not None and self._images.name is not None:
                 try:
-                    self._ranks({"op": "image_rebuild", "layers": None})
+                    self._ranks(_from_image(None))
                 except SyncError as error:
                     self.blocked = f"Its weights were released, and could not be restored. {error}"
                 else:
                     self.version, self.blocked = version, None
                 self._host.publish(self.version, self.blocked)
-                self._tidy({"op": "end"})
+                self._tidy(m.End())

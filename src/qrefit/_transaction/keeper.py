@@ -1,103 +1,104 @@
-"""One rank's steps on the checkpoint image."""
+"""One rank's steps on its image. The coordinator's side of them is `Images`."""
+
+from collections.abc import Collection, Mapping
 
 import torch
 
 from qrefit._errors import SyncError
-from qrefit._kernels.compare import digest
-from qrefit._manifest.image import ImageLayout
-from qrefit._plan.boxes import Parcel, Run, members_box
+from qrefit._plan.boxes import Parcel, box_bytes, read_runs, share_bytes
 from qrefit._receiver import Receiver
-from qrefit._receiver.image import HeldImage
+from qrefit._receiver.image import ShareImage
+from qrefit._transaction.messages import Chunk, OnImage
+from qrefit._transaction.pushed import HostImage
 from qrefit._transport import delta
-from qrefit._transport.buffers import Buffers, Opened, host_id
-from qrefit._transport.wire import Message, Payload
+from qrefit._transport.giver import Cargo
+from qrefit._transport.hosts import host_id
+from qrefit._transport.wire import Message
 
 
 class Keeper:
-    """A rank's hold on the image.
-
-    The first rank of each host owns the image and writes it. The host's other ranks open it.
-    """
+    """Holds a rank's image: of its own share, or for a trainer of the first release, its host's whole one."""
 
     def __init__(self, receiver: Receiver, rank_id: str) -> None:
         self._receiver, self._id = receiver, rank_id
-        self._layout = ImageLayout(receiver.manifest)
-        self._memory: Buffers | Opened | None = None
-        self._owns = False
-        self.image: HeldImage | None = None
+        self._image: ShareImage | HostImage | None = None
+        self._place = "auto"
 
-    def _on_gpu(self, place: str) -> bool:
-        device, size = self._receiver.device, self._layout.nbytes
-        if device.type != "cuda" or place != "auto":
-            return device.type == "cuda" and place == "gpu"
+    def handle(self, step: OnImage) -> Message:
+        actions = (self.create, self.share, self.open, self.seal, self.rebuild, self.undo, self.drop)
+        return next(action for action in actions if action.__name__ == step.action)(**step.arguments) or {}
+
+    def _on_gpu(self, size: int) -> bool:
+        device = self._receiver.device
+        if device.type != "cuda" or self._place != "auto":
+            return device.type == "cuda" and self._place == "gpu"
         # A full sync keeps what it overwrites until it commits.
         if torch.cuda.mem_get_info(device)[0] > 2 * size + (2 << 30):
             return True
         self._receiver.notices.add("The GPU has no room for an image of {:.1f} GB, so it goes to the host.", size / 1e9)
         return False
 
-    def create(self, message: Message) -> Message:
-        self.drop(message)
-        peers = [rank["id"] for rank in message["ranks"] if rank["host"] == host_id()]
-        if peers[0] != self._id:
-            return {}
-        device, size, on_gpu = self._receiver.device, self._layout.nbytes, self._on_gpu(message["place"])
-        offer = None
-        if peers[1:]:
-            self._memory = Buffers("cuda" if on_gpu else "shm", size, device, count=1)
-            storage, offer = self._memory.tensors[0], self._memory.offer()
-        else:
-            pin = device.type == "cuda" and not on_gpu
-            storage = torch.empty(size, dtype=torch.uint8, device=device if on_gpu else "cpu", pin_memory=pin)
-        self._owns, self.image = True, HeldImage(self._layout, storage)
-        return {"host": host_id(), "offer": offer}
-
-    def share(self, message: Message) -> Message:
-        if not self._owns:
-            self._memory = Opened(message["offers"][host_id()], self._receiver.device)
-            self.image = HeldImage(self._layout, self._memory.tensors[0])
-        return {}
-
-    def open(self, message: Message) -> Message:
-        if isinstance(self._memory, Buffers):
-            self._memory.withdraw()
-        self._held().open(keep=message["keep"])
-        return {"place": "gpu" if self._held().bytes.is_cuda else "host", "nbytes": self._layout.nbytes}
-
-    def _held(self) -> HeldImage:
-        if self.image is None:
-            raise SyncError("This rank holds no image.")
-        return self.image
-
-    def write(self, start: int, new: torch.Tensor) -> None:
-        if self._owns:
-            self._held().write(start, new)
-
-    def apply(self, start: int, size: int, payload: Payload) -> None:
-        if self._owns:
-            self._held().apply(start, delta.decode(payload, size))
-
-    def seal(self, message: Message) -> Message:
-        return {"digest": digest(self._held().bytes), "changed": sorted(self._held().changed)} if self._owns else {}
-
-    def parcels(self) -> list[Parcel] | None:
-        if self.image is None:
+    def create(self, place: str, ranks: list[Message] | None) -> Message | None:
+        """With `ranks`, a host's whole image. One of a share is made with its first parcel, when that is known."""
+        self.drop()
+        self._place = place
+        if ranks is None:
             return None
+        image = self._image = HostImage(self._receiver.manifest, self._receiver.device)
+        peers = [rank["id"] for rank in ranks if rank["host"] == host_id()]
+        reply = image.own(on_gpu=self._on_gpu(image.nbytes), alone=not peers[1:]) if peers[0] == self._id else {}
+        return reply | {"nbytes": image.nbytes}
+
+    def _whole(self) -> HostImage:
+        if not isinstance(self._image, HostImage):
+            raise SyncError("This rank holds no image.")
+        return self._image
+
+    def share(self, offers: Message) -> None:
+        self._whole().share(offers)
+
+    def open(self, keep: bool) -> None:
+        if self._image is not None:
+            self._image.open(keep)
+
+    def write(self, chunk: Chunk, data: torch.Tensor) -> None:
+        self._whole().write(chunk.start, chunk.nbytes, data, is_delta=chunk.base is not None)
+        self._receiver.wait()
+
+    def stage(self, number: int, cargos: Mapping[int, Cargo]) -> Message:
         entries = self._receiver.manifest.entries
-        runs = [Run(i, members_box(entries[i], 0, entries[i].count), at) for i, at in self._layout.starts.items()]
-        return [Parcel(runs, self.image.bytes)]
+        if self._image is None:
+            on_gpu = self._on_gpu(share_bytes(entries, self._receiver.share()))
+            self._image = ShareImage(entries, self._receiver.device, on_gpu=on_gpu)
+        assert isinstance(self._image, ShareImage)
+        for source, cargo in cargos.items():
+            is_delta = cargo.note.get("delta")
+            runs = read_runs(entries, cargo.note.get("runs"), 2**31 - 1 if is_delta else len(cargo.data))
+            if runs:
+                size = max(offset + box_bytes(entries[index], box) for index, box, offset in runs)
+                new = delta.decode(cargo.data.cpu().numpy().data, size) if is_delta else cargo.data[:size]
+                self._image.stage((source, number), runs, new, cargo.note["digest"])
+        self._receiver.wait()
+        return {"bytes": sum(len(cargo.data) for cargo in cargos.values())}
 
-    def rebuild(self, message: Message) -> Message:
-        self._receiver.rebuild(self.parcels() or [], message["layers"])
-        return {}
+    def parcels(self) -> list[Parcel]:
+        return [] if self._image is None else self._image.parcels()
 
-    def undo(self, message: Message) -> Message:
-        whole = not self._owns or self._held().undo()
-        self._receiver.wait()  # The other ranks read it next.
+    def seal(self) -> Message:
+        """Raises unless the image is complete. Returns the layers that changed, and a whole image's digest."""
+        self._receiver.require_covered(run for parcel in self.parcels() for run in parcel.runs)
+        digest = self._image.digest() if isinstance(self._image, HostImage) else None
+        return {"digest": digest, "changed": sorted(self._image.changed()) if self._image else []}
+
+    def rebuild(self, layers: Collection[str] | None) -> None:
+        self._receiver.rebuild(self.parcels(), layers)
+
+    def undo(self) -> Message:
+        whole = self._image is None or self._image.undo()
+        self._receiver.wait()  # Other ranks may read it next.
         return {"whole": whole}
 
-    def drop(self, message: Message) -> Message:
-        memory, self._memory, self.image, self._owns = self._memory, None, None, False
-        if memory is not None:
-            memory.close()
-        return {}
+    def drop(self) -> None:
+        image, self._image = self._image, None
+        if image is not None:
+            image.close()

@@ -13,6 +13,8 @@ from qrefit._transaction.scores import Scores
 from qrefit._transport.wire import Message
 
 _POLL_SECONDS = 0.02
+# Rehearsing and verifying swap the modules' tensors for a moment, which no forward pass may see.
+_SWAPPING = ("begin", "rebuild", "bucket", "census", "sleep")
 
 
 class LocalEngine:
@@ -84,13 +86,12 @@ class LocalEngine:
                 raise QrefitError("A sync aborted this request. Send it again.")
             self._require_weights()
 
-    def ranks(self, message: Message, payload: Any = b"") -> list[Message]:
-        # Rehearsing and verifying swap the modules' tensors for a moment, which no forward pass may see.
-        if self._closed_for is not None or message["op"] not in ("begin", "bucket", "census", "sleep"):
-            return [self._rank.handle(message, payload)]
+    def ranks(self, message: Message) -> list[Message]:
+        if self._closed_for is not None or message["op"] not in _SWAPPING:
+            return [self._rank.handle(message)]
         try:
             self.pause("continue", self.coordinator.drain_check())
-            return [self._rank.handle(message, payload)]
+            return [self._rank.handle(message)]
         finally:
             self.resume()
 

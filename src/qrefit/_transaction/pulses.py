@@ -10,10 +10,10 @@ from collections.abc import Sequence
 from concurrent.futures import Future
 from contextlib import suppress
 from datetime import timedelta
-from typing import Any
 
 import torch.distributed as dist
 
+from qrefit._transport.hosts import store_address
 from qrefit._transport.threads import in_background
 
 _PULSE_SECONDS = 0.2
@@ -39,14 +39,9 @@ class _Counters:
 
 def start_pulse(rank_id: str) -> Address | None:
     """In a rank. Returns where it can be read, or None if the engine's store is not on the network."""
-    if not dist.is_initialized():
+    if (address := store_address()) is None:
         return None
-    store: Any = dist.distributed_c10d._get_default_store()
-    while isinstance(store, dist.PrefixStore):
-        store = store.underlying_store
-    if not isinstance(store, dist.TCPStore):
-        return None
-    counters = _Counters((store.host, store.port))  # The engine's own connection is locked while it waits on that.
+    counters = _Counters(address)  # The engine's own connection is locked while it waits on that.
 
     def count() -> None:
         while True:
@@ -55,7 +50,7 @@ def start_pulse(rank_id: str) -> Address | None:
             time.sleep(_PULSE_SECONDS)
 
     threading.Thread(target=count, name="qrefit-pulse", daemon=True).start()
-    return store.host, store.port
+    return address
 
 
 class Pulses:

@@ -1,29 +1,33 @@
 """Carries out the coordinator's steps in one rank. A failure becomes a reply, and never leaves this module."""
 
+import json
 import logging
 import os
 import time
 import uuid
-import warnings
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 import torch
 import xxhash
 
 from qrefit._errors import QrefitError, SyncError
-from qrefit._plan.boxes import Parcel, read_runs
+from qrefit._plan.boxes import Parcel, Share, read_runs
 from qrefit._receiver import Receiver
 from qrefit._receiver.census import bits
+from qrefit._transaction import messages as m
+from qrefit._transaction.inlet import Inlet
 from qrefit._transaction.keeper import Keeper
 from qrefit._transaction.pulses import Address, start_pulse
 from qrefit._transport.broadcast import Member
-from qrefit._transport.buffers import Opened, host_id
-from qrefit._transport.wire import Message, Payload
+from qrefit._transport.buffers import Opened
+from qrefit._transport.giver import Cargo
+from qrefit._transport.hosts import host_id, store_address
+from qrefit._transport.lane import KINDS, Lane
+from qrefit._transport.wire import Message
 
 _log = logging.getLogger("qrefit")
-# A trainer that died never closes its buffers, so the oldest make way. A link that lives offers new ones.
+# A trainer that died never closes its lanes, so the oldest make way. A link that lives opens new ones.
 _MAX_OPENED = 2
 
 
@@ -36,21 +40,19 @@ class Rank:
     def __init__(self, receiver: Receiver, flush: Callable[[], None]) -> None:
         self.receiver = receiver
         self._flush = flush
-        self._opened: dict[str, Opened | Member] = {}
         self._id = uuid.uuid4().hex
-        self._inbox: dict[str, memoryview] = {}  # The one that is open, by its token.
+        self._opened: dict[str, Inlet | Opened | Member] = {}  # By the token of their link.
+        self._begin: m.Begin | None = None
+        self._named: tuple[Share | None, str] = None, ""
+        self._depot: Lane | None = None
         self._pulse: Address | None = None
         self._keeper = Keeper(receiver, self._id)
 
-    def handle(self, message: Message, payload: Payload | torch.Tensor = b"") -> Message:
+    def handle(self, message: Message) -> Message:
         started = time.perf_counter()
         try:
-            op, on_image = message["op"].removeprefix("image_"), message["op"].startswith("image_")
-            if "inbox" in message:
-                payload = self._from_inbox(*message["inbox"])
-            step = getattr(self._keeper, op) if on_image else getattr(self, f"_on_{op}")
             with torch.inference_mode(False):
-                reply: Message = step(message, payload) if op in ("bucket", "chunk") else step(message)
+                reply = self.take_step(m.read(message, m.STEPS)) or {}
         except (QrefitError, OSError) as error:
             if error.__cause__ is not None:
                 _log.info("The cause of: %s", error, exc_info=error.__cause__)
@@ -60,125 +62,160 @@ class Rank:
             return {"error": f"The engine failed at `{message.get('op')}`: {type(error).__name__}: {error}"}
         return reply | {"seconds": time.perf_counter() - started}
 
-    def _on_hello(self, message: Message) -> Message:
+    def take_step(self, step: m.Typed) -> Message | None:
+        """An engine that has steps of its own overrides this."""
+        receiver = self.receiver
+        match step:
+            case m.Begin():
+                return self._on_begin(step)
+            case m.Shares():
+                return {"share": self._share_name(), "needs": list(receiver.share().items())}
+            case m.Open():
+                return self._on_open(step)
+            case m.Arrive():
+                return {"arrived": self._inlet(step.token).has(step)}
+            case m.Rebuild():
+                return self._inlet(step.token).use(step, self._rebuild)
+            case m.Stage(number=number):
+                return self._inlet(step.token).use(step, lambda cargos: self._keeper.stage(number, cargos))
+            case m.OnImage():
+                return self._keeper.handle(step)
+            case m.Vote():
+                differing = receiver.vote(staged=step.staged)
+                if not step.verify:
+                    self._flush()
+                return {"differing": differing, "notices": receiver.notices.take()}
+            case m.RollBack():
+                return {"whole": receiver.roll_back(self._keeper.parcels() if step.from_image else None)}
+            case m.End():
+                self._on_end()
+            case m.Detach():
+                self._detach(step.token)
+            case m.Sleep():
+                receiver.sleep()
+            case m.Wake():
+                receiver.wake()
+            case m.Hello():
+                return self._on_hello()
+            case m.Describe():
+                return {"manifest": receiver.manifest.to_dict()}
+            case m.Pulse():
+                self._pulse = self._pulse or start_pulse(self._id)
+                return {"address": self._pulse}
+            case m.Census():
+                return {"tensors": {name: _describe(tensor) for name, tensor in receiver.live_tensors().items()}}
+            case m.Usage():
+                return _usage(receiver.device)
+            case _:
+                self._on_pushed(step)
+        return None
+
+    def _on_hello(self) -> Message:
         manifest = self.receiver.manifest
         # The most that one bucket can need: all of the model, with each member aligned as a run of its own.
         limit = sum(entry.nbytes(1) * entry.count for entry in manifest.entries)
         place = {"id": self._id, "device": self.receiver.device.type, "host": host_id(), "pid": os.getpid()}
         scales = {"keeps_scales": True, "calibrated": self.receiver.is_calibrated()}
-        return {"digest": manifest.digest, "max_payload": limit, **scales, **place}
+        return {"digest": manifest.digest, "max_payload": limit, "store": store_address(), **scales, **place}
 
-    def _on_pulse(self, message: Message) -> Message:
-        self._pulse = self._pulse or start_pulse(self._id)
-        return {"address": self._pulse}
+    def _share_name(self) -> str:
+        """Ranks that need the same give the same name."""
+        if (share := self.receiver.share()) is not self._named[0]:
+            self._named = share, xxhash.xxh3_128_hexdigest(json.dumps(sorted(share.items())).encode())
+        return self._named[1]
 
-    def _on_manifest(self, message: Message) -> Message:
-        return {"manifest": self.receiver.manifest.to_dict()}
+    def _on_begin(self, step: m.Begin) -> Message:
+        self._begin = step
+        place = self.receiver.begin(rollback=step.rollback, verify=step.verify)
+        opened = self._opened.get(step.token)
+        attached = opened is not None
+        if isinstance(opened, Inlet):
+            attached = opened.is_open and opened.share == self._share_name()
+        return {"rollback": place, "attached": attached, "dropped": self.receiver.dropped()}
 
-    def _open(self, message: Message, make: Callable[[], Opened | Member]) -> Message:
-        self._on_detach(message)
-        self._opened[message["token"]] = make()
+    def _keep(self, token: str, make: Callable[[], Inlet | Opened | Member]) -> None:
+        self._detach(token)
+        self._opened[token] = make()
         while len(self._opened) > _MAX_OPENED:
-            self._opened.pop(next(iter(self._opened))).close()
-        return {}
+            self._detach(next(iter(self._opened)))
 
-    def _on_attach(self, message: Message) -> Message:
-        return self._open(message, lambda: Opened(message, self.receiver.device))
-
-    def _on_inbox(self, message: Message) -> Message:
-        self._inbox = {message["token"]: Opened(message, self.receiver.device).tensors[0].numpy().data}
-        return {}
-
-    def _from_inbox(self, token: str, start: int, stop: int) -> memoryview:
-        if token not in self._inbox:
-            raise SyncError("This rank does not have the front end's inbox open.")
-        return self._inbox[token][start:stop]
-
-    def _on_join(self, message: Message) -> Message:
-        rank = message["first"] + message["ids"].index(self._id)
-        return self._open(message, lambda: Member(message, rank, self.receiver.device))
-
-    def _on_receive(self, message: Message) -> Message:
-        if not isinstance(member := self._opened.get(message["token"]), Member):
-            raise SyncError("The engine is not in this link's broadcast group.")
-        member.receive(message["nbytes"])
-        return {}
-
-    def _on_detach(self, message: Message) -> Message:
-        if opened := self._opened.pop(message["token"], None):
+    def _detach(self, token: str) -> None:
+        if opened := self._opened.pop(token, None):
             opened.close()
-        return {}
 
-    def _on_begin(self, message: Message) -> Message:
-        place = self.receiver.begin(rollback=message["rollback"], verify=message["verify"])
-        return {"rollback": place, "attached": message["token"] in self._opened, "dropped": self.receiver.dropped()}
+    def _inlet(self, token: str) -> Inlet:
+        if not isinstance(inlet := self._opened.get(token), Inlet):
+            raise SyncError("The engine does not have this link's lanes open.")
+        return inlet
 
-    def _bytes(self, message: Message, payload: Payload | torch.Tensor) -> torch.Tensor:
-        if isinstance(payload, torch.Tensor):
-            found = payload
-        elif len(payload):
-            with warnings.catch_warnings():
-                warnings.simplefilter("ignore")  # That the bytes are read-only. They are only read.
-                found = torch.frombuffer(payload, dtype=torch.uint8)
-        elif message["token"] in self._opened:
-            found = self._opened[message["token"]].tensors[message["buffer"]]
+    def _on_open(self, step: m.Open) -> Message:
+        assert self._begin is not None
+        begin, share = self._begin, self._share_name()
+        if step.fresh:
+            self._keep(begin.token, lambda: Inlet(share, self._id, self.receiver.device, begin.lease))
+        addresses = {source: each["address"] for source, each in enumerate(step.sources) if share in each["shares"]}
+        return self._inlet(begin.token).open(addresses, step.kinds, relay=step.relay)
+
+    def _rebuild(self, cargos: dict[int, Cargo]) -> Message:
+        entries = self.receiver.manifest.entries
+        parcels = [Parcel(read_runs(entries, each.note["runs"], len(each.data)), each.data) for each in cargos.values()]
+        return {"bytes": self.receiver.receive(parcels)}
+
+    def _on_end(self) -> None:
+        for opened in self._opened.values():
+            if isinstance(opened, Inlet):
+                opened.end()
+        self._keeper.open(keep=False)
+        self.receiver.end()
+
+    def _on_pushed(self, step: m.Typed) -> None:
+        """The steps for a trainer of the first release."""
+        device = self.receiver.device
+        match step:
+            case m.Attach():
+                self._keep(step.token, lambda: Opened(step.to_dict(), device))
+            case m.Join(first=first, ids=list(ids)):
+                self._keep(step.token, lambda: Member(step.to_dict(), first + ids.index(self._id), device))
+            case m.Receive():
+                if not isinstance(member := self._opened.get(step.token), Member):
+                    raise SyncError("The engine is not in this link's broadcast group.")
+                member.receive(step.nbytes)
+            case m.OpenDepot():
+                if self._depot is None or not self._depot.is_open:
+                    self._depot = Lane(step.address, KINDS, device, m.LEASE_SECONDS)
+            case m.Bucket():
+                data = self._pushed_bytes(step, step.nbytes)
+                self.receiver.receive([Parcel(read_runs(self.receiver.manifest.entries, step.runs, len(data)), data)])
+            case m.Chunk():
+                self._keeper.write(step, self._pushed_bytes(step, step.nbytes if step.base is None else None))
+            case _:
+                raise SyncError(f"This engine's ranks have no step `{step.op}`.")
+
+    def _pushed_bytes(self, step: m.Pushed, size: int | None) -> torch.Tensor:
+        if step.upload is not None and self._depot is not None:
+            found = self._depot.take(step.upload, lambda silent: silent > m.LEASE_SECONDS).data
+        elif isinstance(opened := self._opened.get(step.token), Opened | Member):
+            found = opened.tensors[step.buffer]
         else:
             raise SyncError("The engine does not have this link's buffers open.")
-        if len(found) < message["nbytes"]:
+        if len(found) < (size or 0):
             raise SyncError("A bucket is shorter than its message says.")
-        return found[: message["nbytes"]]
+        return found[:size]
 
-    def _on_bucket(self, message: Message, payload: Payload | torch.Tensor) -> Message:
-        data = self._bytes(message, payload)
-        self.receiver.receive([Parcel(read_runs(self.receiver.manifest.entries, message["runs"], len(data)), data)])
-        return {}
 
-    def _on_chunk(self, message: Message, payload: Any) -> Message:
-        if message["base"] is None:
-            self._keeper.write(message["start"], self._bytes(message, payload))
-        else:
-            self._keeper.apply(message["start"], message["nbytes"], payload)
-        self.receiver.wait()
-        return {}
+def _describe(tensor: torch.Tensor) -> tuple[int, str]:
+    return tensor.data_ptr(), xxhash.xxh3_64_hexdigest(bits(tensor).cpu().contiguous().numpy().tobytes())
 
-    def _on_vote(self, message: Message) -> Message:
-        differing = self.receiver.vote(staged=message["image"] is not None)
-        if not message["verify"]:
-            self._flush()
-        return {"differing": differing, "notices": self.receiver.notices.take()}
 
-    def _on_roll_back(self, message: Message) -> Message:
-        return {"whole": self.receiver.roll_back(self._keeper.parcels() if message["from_image"] else None)}
-
-    def _on_end(self, message: Message) -> Message:
-        if self._keeper.image is not None:
-            self._keeper.image.open(keep=False)
-        self.receiver.end()
-        return {}
-
-    def _on_sleep(self, message: Message) -> Message:
-        self.receiver.sleep()
-        return {}
-
-    def _on_wake(self, message: Message) -> Message:
-        self.receiver.wake()
-        return {}
-
-    def _on_census(self, message: Message) -> Message:
-        def describe(tensor: torch.Tensor) -> tuple[int, str]:
-            return tensor.data_ptr(), xxhash.xxh3_64_hexdigest(bits(tensor).cpu().contiguous().numpy().tobytes())
-
-        return {"tensors": {name: describe(tensor) for name, tensor in self.receiver.live_tensors().items()}}
-
-    def _on_usage(self, message: Message) -> Message:
-        device = self.receiver.device
-        usage = {
-            "reserved_bytes": torch.cuda.memory_reserved(device) if device.type == "cuda" else 0,
-            "device_bytes": torch.cuda.memory_allocated(device) if device.type == "cuda" else 0,
-            "peak_bytes": torch.cuda.max_memory_allocated(device) if device.type == "cuda" else 0,
-            "rss_bytes": int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE"),
-            "open_files": len(os.listdir("/proc/self/fd")),
-        }
-        if device.type == "cuda":
-            torch.cuda.reset_peak_memory_stats(device)
-        return usage
+def _usage(device: torch.device) -> Message:
+    on_gpu = device.type == "cuda"
+    usage = {
+        "reserved_bytes": torch.cuda.memory_reserved(device) if on_gpu else 0,
+        "device_bytes": torch.cuda.memory_allocated(device) if on_gpu else 0,
+        "peak_bytes": torch.cuda.max_memory_allocated(device) if on_gpu else 0,
+        "rss_bytes": int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE"),
+        "open_files": len(os.listdir("/proc/self/fd")),
+    }
+    if on_gpu:
+        torch.cuda.reset_peak_memory_stats(device)
+    return usage

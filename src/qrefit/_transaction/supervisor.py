@@ -13,9 +13,9 @@ from typing import NamedTuple
 
 import psutil
 
-from qrefit._transaction.messages import Unanswered
+from qrefit._transaction.messages import Pulse, Typed, Unanswered
 from qrefit._transaction.pulses import Pulses
-from qrefit._transport.buffers import host_id
+from qrefit._transport.hosts import host_id
 from qrefit._transport.threads import in_background
 from qrefit._transport.wire import Message
 
@@ -59,7 +59,7 @@ class Supervisor:
         self._seen_since: dict[_Sign, float] = {}
         self._overdue: Future[Message] | None = None
 
-    def meet(self, ranks: Sequence[Message], ask: Callable[[Message], list[Message]]) -> list[int]:
+    def meet(self, ranks: Sequence[Message], ask: Callable[[Typed], list[Message]]) -> list[int]:
         """Learns from their handshakes which processes are ranks, and returns those that it cannot watch.
 
         `ask` sends all of them a message.
@@ -71,7 +71,7 @@ class Supervisor:
         self._strangers = sorted(set(range(len(ranks))) - set(self._children.values()))
         if self._strangers:
             with suppress(RuntimeError):
-                if address := ask({"op": "pulse"})[0]["address"]:
+                if address := ask(Pulse())[0]["address"]:
                     self._pulses = Pulses(address, [ranks[number]["id"] for number in self._strangers])
         return self._strangers if self._pulses is None else []
 

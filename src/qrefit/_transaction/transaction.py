@@ -8,6 +8,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from qrefit._errors import SyncError
+from qrefit._transaction.messages import Begin
 from qrefit._transport.wire import Message
 
 _log = logging.getLogger("qrefit")
@@ -18,13 +19,14 @@ GIVEN_UP = "The trainer gave this attempt up."
 class Transaction:
     """What the coordinator keeps of one attempt. `begin` is the message that opened it."""
 
-    begin: Message
+    begin: Begin
+    token: str  # Of the lanes or buffers that it uses.
     renewed: float = field(default_factory=time.monotonic)
     paused_at: float | None = None
     replies: dict[object, Message] = field(default_factory=dict)
-    buckets: int = 0
+    rounds: int = 0
     from_image: bool = False  # A rollback rebuilds from the image, and not from a copy of live storage.
-    image: str | None = None  # The digest of the image that it commits.
+    image: str | None = None  # The name of the image that it commits.
     interrupted: bool = False
     abandoned: str | None = None  # What the trainer was told, when a step was answered before it had ended.
     outcome: Message | None = None
@@ -33,14 +35,17 @@ class Transaction:
 
     @property
     def drain_seconds(self) -> float:
-        return float(self.begin["drain"] or math.inf)
+        return float(self.begin.drain or math.inf)
+
+    def count_round(self, number: int) -> None:
+        if number != self.rounds:
+            raise SyncError(f"Round {number} came where round {self.rounds} was due.")
+        self.rounds += 1
 
     def precedes(self, other: "Transaction") -> bool:
         """Whether one link began both, and this one first."""
         ours, theirs = self.begin, other.begin
-        return (
-            ours["link"] is not None and ours["link"] == theirs["link"] and (ours["turn"] or 0) < (theirs["turn"] or 0)
-        )
+        return ours.link is not None and ours.link == theirs.link and (ours.turn or 0) < (theirs.turn or 0)
 
     def abandon(self, reason: str) -> Message | None:
         """Any thread may call it. Returns the outcome, if there is one. If not, it will be a failure."""
@@ -63,9 +68,9 @@ class Transaction:
         self.require_awaited()
         if self.interrupted:
             raise SyncError(GIVEN_UP)
-        if time.monotonic() >= self.renewed + self.begin["lease"]:
-            _log.warning("The trainer has been silent for %g s, so its sync is abandoned.", self.begin["lease"])
-            raise SyncError(f"The trainer was silent for {self.begin['lease']:g} s, so its lease ended.")
+        if time.monotonic() >= self.renewed + self.begin.lease:
+            _log.warning("The trainer has been silent for %g s, so its sync is abandoned.", self.begin.lease)
+            raise SyncError(f"The trainer was silent for {self.begin.lease:g} s, so its lease ended.")
 
     def drain_check(self) -> Callable[[], None]:
         """As `check`, for a wait for requests that starts now. It also raises once that has taken too long."""
@@ -74,9 +79,7 @@ class Transaction:
         def check() -> None:
             self.check()
             if time.monotonic() >= deadline:
-                others = (
-                    ", or connect with in_flight='abort' or 'continue'" if self.begin["in_flight"] == "drain" else ""
-                )
+                others = ", or connect with in_flight='abort' or 'continue'" if self.begin.in_flight == "drain" else ""
                 raise SyncError(
                     f"Requests were still running after drain_seconds={self.drain_seconds:g}. Raise that limit{others}."
                 )

@@ -1,10 +1,9 @@
-"""Bucket buffers. The sender makes them once, and an engine on the same host opens them once."""
+"""Shared buffers with names, as the first release's trainers make them. Lanes lend `SharedMemory` instead."""
 
 import mmap
 import os
 import re
 import secrets
-import socket
 from pathlib import Path
 from typing import Literal
 
@@ -13,17 +12,8 @@ import torch
 from qrefit._transport import cuda_ipc
 from qrefit._transport.wire import Message
 
-# `local` is for an engine in this process, and `bytes` travel inside the messages.
-Kind = Literal["local", "cuda", "shm", "bytes", "broadcast"]
-
 _SHM = Path("/dev/shm")
 _TOKEN_BYTES = 16
-
-
-def host_id() -> str:
-    """Equal in two processes that may be able to share memory. Opening a buffer is the proof."""
-    boot = Path("/proc/sys/kernel/random/boot_id")
-    return boot.read_text().strip() if boot.exists() else socket.gethostname()
 
 
 def _map(name: str, size: int, create: bool) -> torch.Tensor:
@@ -39,54 +29,41 @@ def _map(name: str, size: int, create: bool) -> torch.Tensor:
         os.close(descriptor)
 
 
-class Buffers:
-    """The sender's side. While the engine reads one buffer, the other is filled."""
+class NamedBuffer:
+    """One buffer that other processes of this host can open."""
 
-    def __init__(self, kind: Kind, size: int, device: torch.device, count: int = 2) -> None:
-        self.kind, self.size, self.token = kind, size, secrets.token_hex(_TOKEN_BYTES)
-        self.tensors: list[torch.Tensor] = []
-        self._handles: list[str] = []
+    def __init__(self, kind: Literal["cuda", "shm"], size: int, device: torch.device) -> None:
+        self._kind, self._token = kind, secrets.token_hex(_TOKEN_BYTES)
+        if kind == "cuda":
+            self.tensor, self._handle = cuda_ipc.allocate(size, device)
+            return
+        self._handle = f"qrefit-{self._token}-0"
         try:
-            for index in range(1 if kind == "local" else count):
-                self._allocate(index, device)
+            self.tensor = _map(self._handle, size, create=True)
         except BaseException:
-            self.close()
+            self.withdraw()
             raise
 
-    def _allocate(self, index: int, device: torch.device) -> None:
-        if self.kind == "cuda":
-            tensor, handle = cuda_ipc.allocate(self.size, device)
-            self._handles.append(handle)
-        elif self.kind == "shm":
-            self._handles.append(f"qrefit-{self.token}-{index}")
-            tensor = _map(self._handles[-1], self.size, create=True)
-        else:
-            # Zeros, since the padding between runs travels too.
-            tensor = torch.zeros(self.size, dtype=torch.uint8, device=device)
-        self.tensors.append(tensor)
-
     def offer(self) -> Message:
-        """What an engine needs to open them. The token that it finds inside proves that it opened the right ones."""
-        for tensor in self.tensors:
-            tensor[:_TOKEN_BYTES] = torch.tensor(list(bytes.fromhex(self.token)), dtype=torch.uint8)
-            if tensor.is_cuda:
-                torch.cuda.synchronize(tensor.device)
-        return {"kind": self.kind, "size": self.size, "token": self.token, "handles": self._handles}
+        """What `Opened` needs. The token that it finds inside proves that it opened the right memory."""
+        self.tensor[:_TOKEN_BYTES] = torch.tensor(list(bytes.fromhex(self._token)), dtype=torch.uint8)
+        if self.tensor.is_cuda:
+            torch.cuda.synchronize(self.tensor.device)
+        return {"kind": self._kind, "size": len(self.tensor), "token": self._token, "handles": [self._handle]}
 
     def withdraw(self) -> None:
-        """Removes the files' names, so that nothing stays behind whichever process is killed."""
-        for name in self._handles if self.kind == "shm" else ():
-            (_SHM / name).unlink(missing_ok=True)
+        """Removes the file's name, so that nothing stays behind whichever process is killed."""
+        if self._kind == "shm":
+            (_SHM / self._handle).unlink(missing_ok=True)
 
     def close(self) -> None:
         self.withdraw()
-        tensors, self.tensors = self.tensors, []
-        for tensor in tensors if self.kind == "cuda" else ():
-            cuda_ipc.free(tensor)
+        if self._kind == "cuda":
+            cuda_ipc.free(self.tensor)
 
 
 class Opened:
-    """The engine's side."""
+    """The buffers of another process's offer."""
 
     def __init__(self, offer: Message, device: torch.device) -> None:
         self._cuda = offer["kind"] == "cuda"

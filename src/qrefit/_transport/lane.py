@@ -15,6 +15,7 @@ from qrefit._transport.giver import Giver, Refused, local_giver
 from qrefit._transport.wire import Message
 
 KINDS = ("local", "cuda", "shm", "nixl", "nccl", "gloo")
+IN_MEMORY = KINDS[:3]
 
 
 def _connect(address: Message, lease: float) -> Control:

@@ -7,10 +7,8 @@ from collections.abc import Sequence
 from contextlib import ExitStack, closing, suppress
 from typing import Any
 
-import numpy as np
-
 from qrefit._errors import SyncError
-from qrefit._transport.inbox import Inbox
+from qrefit._transport.depot import Depot
 from qrefit._transport.threads import in_background
 from qrefit._transport.wire import HEADER_BYTES, VERSION, Message, Payload, frame_size, unframe
 
@@ -33,8 +31,8 @@ def _is_allowed(request: Any, keys: Sequence[str], open_to_all: bool) -> bool:
 class _Frame:
     """A request's body, read straight into the memory in which it is used. `close` gives that back."""
 
-    def __init__(self, inbox: Inbox, max_payload: int) -> None:
-        self._inbox, self._max_payload = inbox, max_payload
+    def __init__(self, depot: Depot, max_payload: int) -> None:
+        self._depot, self._max_payload = depot, max_payload
         self._head = b""
         self._room: memoryview | None = None
         self._length = 0
@@ -45,9 +43,7 @@ class _Frame:
             if len(chunk) < HEADER_BYTES:
                 return
             size = frame_size(chunk[:HEADER_BYTES], self._max_payload)
-            self._room = self._inbox.lend(size)
-            if self._room is None:
-                self._room = np.empty(size, np.uint8).data
+            self._room = self._depot.lend(size)
         if self._length + len(chunk) > len(self._room):
             raise SyncError("A message is not as long as its header says.")
         self._room[self._length : self._length + len(chunk)] = chunk
@@ -58,7 +54,7 @@ class _Frame:
 
     def close(self) -> None:
         if self._room is not None:
-            self._inbox.take_back(self._room)
+            self._depot.take_back(self._room)
 
 
 async def respond(request: Any, coordinator: Any, keys: Sequence[str], *, open_to_all: bool = False) -> Any:
@@ -68,7 +64,7 @@ async def respond(request: Any, coordinator: Any, keys: Sequence[str], *, open_t
 
     if not _is_allowed(request, keys, open_to_all):
         return JSONResponse({"error": "Forbidden"}, 403)
-    frame = _Frame(coordinator.inbox, coordinator.max_payload)
+    frame = _Frame(coordinator.uploads.depot, coordinator.max_payload)
 
     def answer() -> Message:
         with closing(frame):  # Here, since this thread goes on if the request is cancelled.

@@ -29,12 +29,13 @@ def plant(folder, get_rank):
 
     handle, armed = Rank.handle, Path(folder, "armed")
 
-    def striking(self, message, payload=b""):
+    def striking(self, message):
         try:
             order = json.loads(armed.read_text())
         except (FileNotFoundError, ValueError):  # The other rank may be writing it.
             order = {}
-        if order.get("op") == message["op"] and order["rank"] == get_rank():
+        op = f"image_{message['action']}" if "action" in message else message["op"]
+        if order.get("op") == op and order["rank"] == get_rank():
             if order["skip"]:
                 armed.write_text(json.dumps(order | {"skip": order["skip"] - 1}))
             else:
@@ -45,6 +46,6 @@ def plant(folder, get_rank):
                 if "signal" in order:
                     os.kill(order["pid"], order["signal"])
                 time.sleep(order.get("seconds", 0))
-        return handle(self, message, payload)
+        return handle(self, message)
 
     Rank.handle = striking

@@ -20,7 +20,7 @@ T = TypeVar("T")
 class Client(Protocol):
     """What the front needs from vLLM's engine client."""
 
-    async def ask(self, text: str, payload: bytes) -> list[str]:
+    async def ask(self, text: str) -> list[str]:
         """Every worker's reply to a message."""
 
     def is_busy(self) -> bool:
@@ -82,8 +82,8 @@ class Front:
     def _run(self, coroutine: Coroutine[Any, Any, T]) -> T:
         return asyncio.run_coroutine_threadsafe(coroutine, self._loop).result()
 
-    def ranks(self, message: Message, payload: Any = b"") -> list[Message]:
-        return [json.loads(reply) for reply in self._run(self._client.ask(json.dumps(message), bytes(payload)))]
+    def ranks(self, message: Message) -> list[Message]:
+        return [json.loads(reply) for reply in self._run(self._client.ask(json.dumps(message)))]
 
     def pause(self, in_flight: str, check: Callable[[], None]) -> None:
         self._run(self._pause(in_flight, check))

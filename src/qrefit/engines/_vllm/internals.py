@@ -232,8 +232,8 @@ class WorkerCalls:
 
     weight_transfer_engine: Transfer
 
-    def qrefit_step(self, text: str, payload: bytes) -> str:
-        return json.dumps(self.weight_transfer_engine.rank.handle(json.loads(text), payload))
+    def qrefit_step(self, text: str) -> str:
+        return json.dumps(self.weight_transfer_engine.rank.handle(json.loads(text)))
 
 
 class _Client:
@@ -241,8 +241,8 @@ class _Client:
         self._engine = engine
         self._updating = False
 
-    async def ask(self, text: str, payload: bytes) -> list[str]:
-        return await self._engine.collective_rpc("qrefit_step", args=(text, payload))
+    async def ask(self, text: str) -> list[str]:
+        return await self._engine.collective_rpc("qrefit_step", args=(text,))
 
     def is_busy(self) -> bool:
         return bool(self._engine.output_processor.has_unfinished_requests())

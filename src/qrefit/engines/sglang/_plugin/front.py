@@ -13,6 +13,7 @@ from typing import Any, TypeVar
 
 from qrefit._errors import EngineBlocked, SyncError
 from qrefit._transaction import Coordinator
+from qrefit._transaction.messages import Continue, Suspend, Typed
 from qrefit._transaction.scores import Scores
 from qrefit._transaction.supervisor import Supervisor
 from qrefit._transport.wire import Message
@@ -97,18 +98,18 @@ class Front:
                 concurrent.futures.wait([future], _POLL_SECONDS)
         return future.result()
 
-    async def _ask(self, message: Message, payload: Any = b"") -> list[Message]:
-        parts = [json.dumps(message).encode(), bytes(payload)]
+    async def _ask(self, message: Message) -> list[Message]:
+        parts = [json.dumps(message).encode()]
         replies: list[Message] = json.loads(await internals.ask_ranks(self._tokenizer, parts))
         return replies
 
-    async def _require(self, message: Message) -> None:
-        for reply in await self._ask(message):
+    async def _require(self, step: Typed) -> None:
+        for reply in await self._ask(step.to_dict()):
             if "error" in reply:
                 raise SyncError(reply["error"])
 
-    def ranks(self, message: Message, payload: Any = b"") -> list[Message]:
-        return self._run(self._ask(message, payload))
+    def ranks(self, message: Message) -> list[Message]:
+        return self._run(self._ask(message))
 
     def pause(self, in_flight: str, check: Callable[[], None]) -> None:
         self._run(self._pause(in_flight, check))
@@ -131,7 +132,7 @@ class Front:
 
     async def _suspend(self) -> None:
         self._running.clear()
-        await self._require({"op": "suspend"})
+        await self._require(Suspend())
 
     def _is_drained(self) -> bool:
         """Whether all that still hold the reader lock have ended, and wait only for their clients to read on."""
@@ -143,7 +144,7 @@ class Front:
             self._writer = writer = asyncio.ensure_future(self._tokenizer.model_update_lock.acquire_writer())
             await asyncio.wait([writer], timeout=0)
             if in_flight == "abort" and not writer.done() and self._user_suspends:
-                await self._require({"op": "suspend"})  # A request that is paused in place cannot end.
+                await self._require(Suspend())  # A request that is paused in place cannot end.
             while not writer.done() and not self._is_drained():
                 check()
                 if in_flight == "abort":
@@ -164,7 +165,7 @@ class Front:
                 while await self._tokenizer.model_update_lock.is_locked() and not self._is_drained():
                     self._tokenizer.abort_request(abort_all=True)
                     await asyncio.sleep(_POLL_SECONDS)
-            await self._require({"op": "proceed", "version": self._version, "run": not self._user_suspends})
+            await self._require(Continue(version=self._version, run=not self._user_suspends))
         except BaseException:
             # Unless they are refused, requests that got through would wait in a scheduler that does not run.
             if self._blocked:

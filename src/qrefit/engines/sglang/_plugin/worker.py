@@ -11,6 +11,7 @@ from torch import nn
 from qrefit._errors import SyncError
 from qrefit._receiver import Receiver, explain_failed_load, repeat_in_place
 from qrefit._transaction import Rank
+from qrefit._transaction.messages import Continue, Suspend, Typed
 from qrefit._transport.wire import Message
 from qrefit.engines.sglang._plugin import internals
 from qrefit.engines.sglang._plugin.cold_load import ColdLoad
@@ -67,25 +68,34 @@ class Worker(Rank):
         receiver = Receiver(adapter, load.blank, load.manifest, load.dialect, load.scales, gather=everyone)
         _WORKERS[id(runner.model)] = cls(runner, receiver)
 
-    def handle_text(self, text: bytes, payload: bytes) -> Message:
-        return self.handle(json.loads(text), payload)
+    def handle_text(self, text: bytes) -> Message:
+        return self.handle(json.loads(text))
+
+    def take_step(self, step: Typed) -> Message | None:
+        match step:
+            case Suspend():
+                self._suspend()
+            case Continue():
+                self._continue(step)
+            case _:
+                return super().take_step(step)
+        return None
 
     def _flush_cache(self) -> None:
         if not internals.flush_cache(self.scheduler):
             raise SyncError("SGLang refused to flush its prefix cache, since requests still hold parts of it.")
 
-    def _on_hello(self, message: Message) -> Message:
+    def _on_hello(self) -> Message:
         if dead := internals.dead_hooks():
             raise SyncError(f"qrefit's hook on {dead[0]} is not live.")
         if reason := internals.refusal(self._runner):
             raise SyncError(f"SGLang cannot replace this model's weights: {reason}")
-        return super()._on_hello(message)
+        return super()._on_hello()
 
-    def _on_suspend(self, message: Message) -> Message:
+    def _suspend(self) -> None:
         internals.suspend(self.scheduler)
         if self.receiver.device.type == "cuda":
             torch.cuda.synchronize(self.receiver.device)  # A forward pass may still run on another stream.
-        return {}
 
     def regather(self) -> None:
         """Repeats SGLang's copies of other ranks' weights. Every rank must call it, or none."""
@@ -94,13 +104,12 @@ class Worker(Rank):
                 repeat_in_place(module, gather_again)
         self.receiver.wait()
 
-    def _on_proceed(self, message: Message) -> Message:
+    def _continue(self, step: Continue) -> None:
         self.regather()  # The one step that all ranks take after any attempt, whichever of them failed in it.
-        if message["version"] is not None:
-            internals.record_version(self.scheduler, str(message["version"]))
-        if message["run"]:
+        if step.version is not None:
+            internals.record_version(self.scheduler, str(step.version))
+        if step.run:
             internals.proceed(self.scheduler)
-        return {}
 
 
 def worker_of(model: nn.Module) -> Worker:

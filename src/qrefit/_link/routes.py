@@ -1,0 +1,233 @@
+"""Finds, for each pair of a trainer rank and an engine rank, the fastest lane that really attaches."""
+
+import ipaddress
+import socket
+import warnings
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple
+
+import torch
+
+from qrefit._link.options import Options
+from qrefit._link.outlet import GPU_BUCKET_BYTES, HOST_BUCKET_BYTES, Outlet
+from qrefit._link.replica import Replica
+from qrefit._sender import Source
+from qrefit._sharded.ranks import Ranks
+from qrefit._transaction import messages as m
+from qrefit._transport.giver import Giver
+from qrefit._transport.hosts import address_towards, store_address
+from qrefit._transport.lane import IN_MEMORY, KINDS, Lane
+from qrefit._transport.wire import Message
+
+# The kinds of lane that each `transport` allows, best first.
+_ALLOWED: dict[str, Sequence[str]] = {
+    "auto": KINDS[1:],
+    "cuda": ("cuda",),
+    "shm": ("shm",),
+    "nixl": ("nixl",),
+    "broadcast": ("nccl", "gloo"),
+    "bytes": (),
+}
+# A collective call: sends each of this rank's engines its request, and waits for the replies.
+Ask = Callable[[Mapping[Replica, m.InAttempt]], None]
+
+
+@dataclass
+class Table:
+    """One engine's lanes. All trainer ranks know it. Lists have an item for each of the engine's ranks."""
+
+    ids: list[str]
+    shares: list[str]
+    on_gpu: bool
+    relays: list[Message | None]
+    kinds: dict[tuple[int, int], str] = field(default_factory=dict)  # By trainer rank and engine rank.
+
+
+class Begun(NamedTuple):
+    """An engine that has begun the attempt."""
+
+    key: str
+    attached: bool
+    base: str | None
+    next_version: int
+
+
+class Routes:
+    """A link's lanes. They are opened at the first sync, and again when an engine or a rank's shards have changed."""
+
+    def __init__(self, ranks: Ranks, outlet: Outlet, options: Options) -> None:
+        self._ranks, self._outlet, self._options = ranks, outlet, options
+        self._opened_for: object = None
+        self._tables: dict[str, Table] = {}
+        self._warned: set[str] = set()
+        self.via: dict[str, Message] = {}  # For each engine, what `Round.via` says.
+
+    def update(self, attempt: str, replicas: Sequence[Replica], source: Source, ask: Ask) -> list[Begun]:
+        """A collective call, once `replicas` have answered `begin`. Returns the engines of all ranks."""
+        own = [(each, each.replies["begin"]) for each in replicas]
+        states = [Begun(r.key, r.is_attached(), reply["base"], r.next_version()) for r, reply in own]
+        begun = [state for each in self._ranks.agree(states) for state in each]
+        terms = source.epoch, [state.key for state in begun]
+        if begun and (terms != self._opened_for or not all(state.attached for state in begun)):
+            self._opened_for = None
+            self._open(attempt, replicas, source, ask)
+            self._opened_for = terms
+        self._chain(begun)
+        return begun
+
+    def _open(self, attempt: str, replicas: Sequence[Replica], source: Source, ask: Ask) -> None:
+        ranks = self._ranks
+        ask(dict.fromkeys(replicas, m.Shares(attempt=attempt)))
+        replicas = [replica for replica in replicas if replica.error is None]
+        told = [each for own in ranks.agree([(r.replies["shares"], r.hosts) for r in replicas]) for each in own]
+        self._outlet.shares = {
+            name: {index: tuple(tuple(map(tuple, spans)) for spans in need) for index, need in needs}
+            for reply, _ in told
+            for name, needs in reply["needs"].items()
+        }
+        wanted = [name for name, share in self._outlet.shares.items() if source.has_part_of(share)]
+        relay = max(Counter(name for reply, _ in told for name in reply["shares"]).values(), default=0) > 1
+        tables = {replica: _new_table(replica) for replica in replicas}
+        giver, lacking = self._outlet.new_giver(), dict.fromkeys(replicas, "")
+        try:
+            # A port opens only if some rank is not reached through a Unix socket.
+            for far in (False, True):
+                with ranks.guard():
+                    if ranks.size > 1 or any(not r.is_local and self._kinds(r) for r in lacking):
+                        _listen(giver, {host for _, hosts in told for host in hosts} if far else None, ranks.size > 1)
+                sources = ranks.agree({"address": giver.address, "shares": wanted})
+                terms: Message = {"attempt": attempt, "sources": sources, "fresh": not far, "relay": relay}
+                requests = {r: m.Open(kinds=self._kinds(r), **terms) for r in lacking if self._kinds(r)}
+                ask(requests)
+                for replica in requests:
+                    if (reason := self._note(replica, tables[replica])) is None:
+                        del lacking[replica]
+                    else:
+                        lacking[replica] = reason
+                if not ranks.vote(bool(lacking))[0]:
+                    break
+            else:
+                self._open_uploads(attempt, sources, lacking, tables, ask)
+            standing = {replica.key: table for replica, table in tables.items() if replica.error is None}
+            self._tables = {key: table for own in ranks.agree(standing) for key, table in own.items()}
+        finally:
+            giver.withdraw()
+
+    def _kinds(self, replica: Replica) -> list[str]:
+        """An engine in one of the trainer's processes takes any transport."""
+        return list(KINDS if replica.is_local else _ALLOWED[self._options.transport])
+
+    def _note(self, replica: Replica, table: Table, name: str | None = None) -> str | None:
+        """Enters the lanes that an engine has opened, under their kind or `name`. Returns why one failed, if so."""
+        if replica.error is not None:
+            return None
+        reason = None
+        for number, rank in enumerate(replica.replies["open"]["ranks"]):
+            table.kinds |= {(source, number): name or kind for source, kind in rank["lanes"]}
+            table.relays[number] = rank["relay"]
+            reason = next((why for _, why in rank["failed"]), reason)
+            for kind, why in rank["skipped"].items():
+                text = f"The transport {kind} does not reach {replica.endpoint.name}: {why}."
+                if self._options.transport == "auto" or replica.is_local or name:
+                    self._warn(f"{text} Weights take a slower way.")
+                else:
+                    replica.error = text
+        replica.attached = reason is None
+        return reason
+
+    def _open_uploads(
+        self, attempt: str, sources: list[Message], lacking: dict[Replica, str], tables: dict[Replica, Table], ask: Ask
+    ) -> None:
+        """What is left goes over HTTP, through the trainer rank that has the engine."""
+        transport, requests = self._options.transport, {}
+        for replica, reason in lacking.items():
+            if transport not in ("auto", "bytes"):
+                replica.error = f"The transport {transport} does not reach {replica.endpoint.name}: {reason}."
+                continue
+            if transport == "auto":
+                self._warn(f"{replica.endpoint.name} cannot pull from the trainer ({reason}), so weights go over HTTP.")
+            hidden = [{"shares": source["shares"]} for source in sources]
+            requests[replica] = m.Open(attempt=attempt, sources=hidden, kinds=[], fresh=not reason, uploads=True)
+        ask(requests)
+        with self._ranks.guard():
+            for replica in requests:
+                table = tables[replica]
+                if why := self._note(replica, table, "bytes"):
+                    replica.error = f"The engine's ranks do not reach its own front end: {why}."
+                pairs = {
+                    (source, table.shares[rank]) for (source, rank), kind in table.kinds.items() if kind == "bytes"
+                }
+                lease, cpu = self._options.lease_seconds, torch.device("cpu")
+                lanes = {source: Lane(sources[source]["address"], KINDS, cpu, lease) for source in dict(pairs)}
+                replica.uploads = [(source, share, lanes[source]) for source, share in sorted(pairs)]
+
+    def _warn(self, text: str) -> None:
+        if text not in self._warned:
+            self._warned.add(text)
+            warnings.warn(text, stacklevel=2)
+
+    def _chain(self, begun: Sequence[Begun]) -> None:
+        """Ranks that take the same bytes over the network form a chain, so that each trainer rank sends them once."""
+        chains: dict[object, list[tuple[str, str, Message]]] = {}
+        for engine in begun:
+            if (table := self._tables.get(engine.key)) is None or not any(table.relays):
+                continue
+            far: dict[int, set[int]] = {}
+            for (source, rank), kind in table.kinds.items():
+                if kind not in (*IN_MEMORY, "bytes"):
+                    far.setdefault(rank, set()).add(source)
+            for rank, sources in far.items():
+                if (relay := table.relays[rank]) is not None:
+                    same = table.shares[rank], engine.base if self._options.delta else None, frozenset(sources)
+                    chains.setdefault(same, []).append((engine.key, table.ids[rank], relay))
+        self.via = {}
+        for chain in chains.values():
+            for place, (key, rank_id, _) in enumerate(chain):
+                parent = chain[place - 1][2] if place else None
+                self.via.setdefault(key, {})[rank_id] = {"parent": parent, "child": place + 1 < len(chain)}
+
+    def kinds(self, replica: Replica) -> dict[tuple[int, int], str]:
+        return self._tables[replica.key].kinds
+
+    def _lanes(self) -> Iterable[tuple[int, str, bool]]:
+        """Each lane's trainer rank and kind, and whether it leads from a GPU to a GPU."""
+        for table in self._tables.values():
+            for (source, _), kind in table.kinds.items():
+                yield source, kind, table.on_gpu and kind in ("local", "cuda", "nccl", "nixl")
+
+    def bucket_bytes(self) -> int:
+        """The same on all ranks."""
+        on_gpus = all(on_gpu for *_, on_gpu in self._lanes())
+        return self._options.bucket_bytes or (GPU_BUCKET_BYTES if on_gpus else HOST_BUCKET_BYTES)
+
+    def memory(self) -> tuple[Literal["cuda", "shm", "plain"], bool]:
+        """The kind of memory that suits this rank's buckets, and whether it is on the GPU."""
+        own = {(kind, on_gpu) for source, kind, on_gpu in self._lanes() if source == self._ranks.rank}
+        kinds = {kind for kind, _ in own}
+        if "cuda" in kinds:
+            return "cuda", True
+        return ("shm", False) if "shm" in kinds else ("plain", any(on_gpu for _, on_gpu in own))
+
+
+def _new_table(replica: Replica) -> Table:
+    reply = replica.replies["shares"]
+    replica.close_uploads()
+    return Table(reply["ids"], reply["shares"], replica.device_type == "cuda", [None] * len(reply["ids"]))
+
+
+def _listen(giver: Giver, hosts: set[str] | None, has_peers: bool) -> None:
+    """On Unix sockets, or else on this host's addresses that lead to `hosts`."""
+    if hosts is None:
+        giver.listen_near()
+        return
+    if has_peers:  # An engine at `localhost` is on the host of another of the trainer's ranks.
+        hosts = hosts | {store[0] if (store := store_address()) else socket.gethostname()}
+    addresses = set()
+    for host in hosts:
+        with suppress(OSError):  # The lanes then say that they find no listener.
+            addresses.add(address_towards(host))
+    for address in {each for each in addresses if not ipaddress.ip_address(each).is_loopback} or addresses:
+        giver.listen_far(address)

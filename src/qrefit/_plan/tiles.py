@@ -1,0 +1,153 @@
+"""Cuts what the trainer's ranks hold into tiles of whole blocks, and chooses the rank that quantizes each.
+
+It is a pure function of all ranks' layouts, so every rank gets the same answer.
+"""
+
+import itertools
+import math
+from bisect import bisect_left, bisect_right
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from qrefit._errors import QrefitError
+from qrefit._manifest.entry import Entry
+from qrefit._plan.boxes import Box, Span, block_of, box_bytes, extent
+
+# The boxes that one rank holds, each with the index of its entry.
+Layout = Sequence[tuple[int, Box]]
+# Replicas do not share out anything smaller, since each piece costs its receivers a copy.
+_MIN_PIECE_BYTES = 16 << 10
+
+
+class Fragment(NamedTuple):
+    """A box that lies within one of a rank's shards."""
+
+    rank: int
+    box: Box
+
+
+class Tile(NamedTuple):
+    """A box of whole blocks that one rank quantizes and sends.
+
+    With `fragments` it is a *seam*: blocks that a shard's edge cuts, whose values first travel to the owner.
+    """
+
+    entry: int
+    box: Box
+    owner: int
+    nbytes: int
+    fragments: tuple[Fragment, ...] = ()
+
+
+class Uncovered(QrefitError):
+    """A part of an entry that no rank has, or that `rank` has twice."""
+
+    def __init__(self, text: str, rank: int | None = None) -> None:
+        super().__init__(text)
+        self.rank = rank
+
+
+class _Cell(NamedTuple):
+    """A tile before it has an owner. `pieces` are its parts, each with all the ranks that hold it."""
+
+    box: Box
+    nbytes: int
+    pieces: list[tuple[Box, list[int]]]
+    candidates: list[int]  # Those that hold a largest piece.
+
+
+def _places(cuts: Sequence[list[int]], box: Box) -> Iterator[tuple[int, ...]]:
+    """The places of the grid that a box touches."""
+    spans = zip(cuts, box, strict=True)
+    return itertools.product(
+        *(range(bisect_right(at, start) - 1, bisect_left(at, stop)) for at, (start, stop) in spans)
+    )
+
+
+def _segments(cuts: list[int], block: int) -> list[Span]:
+    """Between the cuts, where each that falls inside a block gives way to both edges of that block."""
+    size = cuts[-1]
+    edges = {edge for cut in cuts[:-1] for edge in (cut // block * block, min(-(-cut // block) * block, size))}
+    return list(itertools.pairwise(sorted(edges | {size})))
+
+
+def _missing(entry: Entry, box: Box) -> Uncovered:
+    name = entry.member_name(box[0][0])
+    if extent(box[1:]) == entry.shape:
+        return Uncovered(
+            f"{name} is missing from the weights of all ranks. Send it, or add it to the recipe's `frozen`."
+        )
+    where = ", ".join(f"{start}:{stop}" for start, stop in box[1:])
+    return Uncovered(f"No rank of the group sends {name}[{where}]. Give connect a group with all ranks that share it.")
+
+
+def _cells(entry: Entry, held: Sequence[tuple[int, Box]]) -> list[_Cell]:
+    """`held` is every rank's boxes of the entry."""
+    sizes = (entry.count, *entry.shape)
+    if 0 in sizes:
+        return []
+    cuts = [sorted({0, size, *(edge for _, box in held for edge in box[dim])}) for dim, size in enumerate(sizes)]
+    holders: dict[tuple[int, ...], list[int]] = {}
+    for rank, box in held:
+        for place in _places(cuts, box):
+            ranks = holders.setdefault(place, [])
+            if ranks and ranks[-1] == rank:
+                raise Uncovered(f"{entry.member_name(cuts[0][place[0]])} comes twice.", rank)
+            ranks.append(rank)
+    cells = []
+    for box in itertools.product(*map(_segments, cuts, block_of(entry))):
+        pieces = []
+        for place in _places(cuts, box):
+            whole = tuple((at[index], at[index + 1]) for at, index in zip(cuts, place, strict=True))
+            if place not in holders:
+                raise _missing(entry, whole)
+            common = tuple((max(a, c), min(b, d)) for (a, b), (c, d) in zip(whole, box, strict=True))
+            pieces.append((common, holders[place]))
+        volumes = [math.prod(extent(piece)) for piece, _ in pieces]
+        largest = max(volumes)
+        ranks = [rank for volume, (_, each) in zip(volumes, pieces, strict=True) if volume == largest for rank in each]
+        cells.append(_Cell(box, box_bytes(entry, box), pieces, ranks))
+    return cells
+
+
+def _shared_out(index: int, entry: Entry, cell: _Cell, ranks: list[int]) -> Iterator[Tile]:
+    """Replicas each take a stretch of the members, or else of the rows. The first get the longer ones."""
+    dim = 0 if extent(cell.box)[0] > 1 or len(cell.box) == 1 else 1
+    (start, stop), block = cell.box[dim], block_of(entry)[dim]
+    blocks = -(-(stop - start) // block)
+    parts = max(min(len(ranks), blocks, cell.nbytes // _MIN_PIECE_BYTES), 1)
+    for place, rank in enumerate(ranks[:parts]):
+        end = min(start + (blocks // parts + (place < blocks % parts)) * block, stop)
+        box = (*cell.box[:dim], (start, end), *cell.box[dim + 1 :])
+        yield Tile(index, box, rank, box_bytes(entry, box))
+        start = end
+
+
+def plan_tiles(entries: Sequence[Entry], layouts: Sequence[Layout]) -> dict[int, list[Tile]]:
+    """The tiles of each entry that is not frozen. Among ranks that hold the same, the least busy is chosen."""
+    held: dict[int, list[tuple[int, Box]]] = {index: [] for index, entry in enumerate(entries) if not entry.frozen}
+    for rank, layout in enumerate(layouts):
+        for index, box in layout:
+            held[index].append((rank, box))
+    known: dict[object, list[_Cell]] = {}  # Layers are alike, so each kind of entry is cut once.
+    load = [0] * len(layouts)
+    tiles: dict[int, list[Tile]] = {}
+    for index, boxes in held.items():
+        entry = entries[index]
+        kind = entry.count, entry.shape, entry.dtype, entry.format, tuple(boxes)
+        if (cells := known.get(kind)) is None:
+            cells = known[kind] = _cells(entry, boxes)
+        tiles[index] = []
+        for cell in cells:
+            if len(cell.pieces) > 1:
+                owner = min(cell.candidates, key=load.__getitem__)
+                holders = ((owner if owner in ranks else ranks[index % len(ranks)], box) for box, ranks in cell.pieces)
+                new = [Tile(index, cell.box, owner, cell.nbytes, tuple(itertools.starmap(Fragment, holders)))]
+            elif len(cell.candidates) > 1:
+                new = list(_shared_out(index, entry, cell, sorted(cell.candidates, key=load.__getitem__)))
+            else:
+                new = [Tile(index, cell.box, cell.candidates[0], cell.nbytes)]
+            for tile in new:
+                load[tile.owner] += tile.nbytes
+            tiles[index] += new
+    return tiles

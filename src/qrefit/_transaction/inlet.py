@@ -1,0 +1,201 @@
+"""An engine rank's end of a link: a lane from each trainer rank that has a part of its share.
+
+The rank pulls, so no other process ever writes its memory unasked. A thread for each lane works up to two rounds ahead
+of the rebuild. Where replicas need the same, a rank takes it from the one before it, and hands it on as it arrives.
+"""
+
+import itertools
+import logging
+import threading
+import time
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from functools import partial
+
+import torch
+
+from qrefit._errors import SyncError
+from qrefit._transaction.messages import Pull
+from qrefit._transport.giver import Cargo, Giver
+from qrefit._transport.lane import IN_MEMORY, Lane
+from qrefit._transport.shelf import Shelf
+from qrefit._transport.threads import in_background
+from qrefit._transport.wire import Message
+
+_log = logging.getLogger("qrefit")
+_AHEAD = 2  # A lane has that many buffers.
+
+
+@dataclass(eq=False)
+class _Way:
+    """A lane, which one attempt at a time may use."""
+
+    lane: Lane
+    relayed: bool = False  # Whether replicas may pass on what it brings.
+    busy: threading.Lock = field(default_factory=threading.Lock)
+
+
+class _Flow:
+    """What an attempt's threads share."""
+
+    def __init__(self, step: Pull, share: str, via: Message) -> None:
+        self.attempt, self.staged, self.via = step.attempt, step.staged, via
+        self.request = {"attempt": step.attempt, "share": share, "base": step.base}
+        self.changed = threading.Condition()
+        self.arrived: dict[int, dict[int, Cargo | Exception]] = {}  # By round and source.
+        self.due: dict[int, float] = {}  # When the rank heard that the sources have a round ready.
+        self.used = 0
+        self.over = False
+
+
+class Inlet:
+    """A rank's lanes for one link. `share` is the name of the share for which they were opened."""
+
+    def __init__(self, share: str, rank_id: str, device: torch.device, lease: float) -> None:
+        self.share, self._id, self._device, self._lease = share, rank_id, device, lease
+        self._ways: dict[int, _Way] = {}
+        self._from_parent: dict[int, tuple[Message, _Way]] = {}
+        self._lacking: set[int] = set()
+        self._kinds: Sequence[str] = ()
+        self._shelf = Shelf(("source", "share", "base", "number"), alive=False)
+        self._relay: Giver | None = None
+        self._flow: _Flow | None = None
+
+    @property
+    def is_open(self) -> bool:
+        return not self._lacking and all(way.lane.is_open for way in self._ways.values())
+
+    def open(self, addresses: Mapping[int, Message], kinds: Sequence[str], *, relay: bool) -> Message:
+        """Opens the lanes that it lacks. Says which kind each became, and why others failed."""
+        lacking = {source: address for source, address in addresses.items() if source not in self._ways}
+        connect = partial(Lane, kinds=kinds, device=self._device, lease=self._lease)
+        opening = {source: in_background("qrefit-lane", partial(connect, to)) for source, to in lacking.items()}
+        lanes, failed, skipped = {}, {}, dict[str, str]()
+        for source, future in opening.items():
+            try:
+                lane = future.result()
+            except OSError as error:
+                failed[source] = str(error)
+            else:
+                self._ways[source] = _Way(lane, relayed=relay and lane.kind not in IN_MEMORY)
+                lanes[source] = lane.kind
+                skipped |= lane.skipped
+        self._lacking = set(failed)
+        if relayed := [way.lane for way in self._ways.values() if way.relayed]:
+            self._kinds = self._kinds or kinds
+            self._relay = self._relay or Giver(self._shelf, self._lease, self._device)
+            self._relay.listen_near()
+            self._relay.withdraw()
+            for host in [lane.local_host for lane in relayed if lane.local_host][:1]:
+                self._relay.listen_far(host)
+        address = self._relay.address if self._relay else None
+        return {"lanes": list(lanes.items()), "failed": list(failed.items()), "skipped": skipped, "relay": address}
+
+    def _flow_of(self, step: Pull) -> _Flow:
+        if self._flow is None or self._flow.attempt != step.attempt:
+            self.end()
+            self._flow = _Flow(step, self.share, (step.via or {}).get(self._id, {}))
+            for source in self._ways:
+                threading.Thread(target=self._feed, args=(self._flow, source), name="qrefit-feed", daemon=True).start()
+        self._flow.due.setdefault(step.number, time.monotonic())
+        return self._flow
+
+    def _has(self, flow: _Flow, number: int) -> bool:
+        arrived = flow.arrived.get(number, {})
+        for source, cargo in arrived.items():
+            if isinstance(cargo, Exception):
+                raise SyncError(f"The weights of the trainer's rank {source} did not arrive: {cargo}.") from cargo
+        return len(arrived) == len(self._ways)
+
+    def has(self, step: Pull) -> bool:
+        flow = self._flow_of(step)
+        with flow.changed:
+            return self._has(flow, step.number)
+
+    def use(self, step: Pull, work: Callable[[dict[int, Cargo]], Message]) -> Message:
+        """Waits for a round's cargo from each source. Its memory is used again once `work` has returned."""
+        flow = self._flow_of(step)
+        with flow.changed:
+            flow.changed.wait_for(lambda: self._has(flow, step.number))
+            arrived = sorted(flow.arrived.pop(step.number, {}).items())
+        reply = work({source: cargo for source, cargo in arrived if isinstance(cargo, Cargo)})
+        with flow.changed:
+            flow.used = step.number + 1
+            flow.changed.notify_all()
+        return reply
+
+    def _feed(self, flow: _Flow, source: int) -> None:
+        """Takes one source's rounds until the attempt ends."""
+        way = self._ways[source]
+        parent = flow.via.get("parent") if way.relayed else None
+        child = bool(flow.via.get("child")) and way.relayed
+        # A plain sync's rounds go in step on all engines. In a staged one, the child may still be reading a buffer.
+        paced = child and flow.staged
+        for number in itertools.count():
+            with flow.changed:
+                flow.changed.wait_for(lambda: flow.over or number < flow.used + _AHEAD)  # noqa: B023
+            if flow.over:
+                return
+            request = flow.request | {"source": source, "number": number}
+            if child and number >= _AHEAD:
+                paced = paced and self._shelf.await_request(request | {"number": number - 1}, self._lease)
+                self._shelf.remove(request | {"number": number - _AHEAD})
+            cargo: Cargo | Exception | None = None
+            if parent is not None:
+                try:
+                    cargo = self._take(self._way_from(parent, source), flow, request, child)
+                except Exception as error:
+                    parent = None
+                    if number in flow.due and not flow.over:
+                        _log.warning("A replica stopped relaying weights (%s), so the trainer sends them.", error)
+            if cargo is None:
+                try:
+                    cargo = self._take(way, flow, request, child)
+                except Exception as error:
+                    cargo = error
+            with flow.changed:
+                flow.arrived.setdefault(number, {})[source] = cargo
+                flow.changed.notify_all()
+            if isinstance(cargo, Exception):
+                return
+
+    def _way_from(self, parent: Message, source: int) -> _Way:
+        address, way = self._from_parent.get(source, (None, None))
+        if way is None or address != parent or not way.lane.is_open:
+            if way is not None:
+                way.lane.close()
+            way = _Way(Lane(parent, self._kinds, self._device, self._lease))
+            self._from_parent[source] = parent, way
+        return way
+
+    def _take(self, way: _Way, flow: _Flow, request: Message, child: bool) -> Cargo:
+        def overdue(silent: float) -> bool:
+            """Until a round is due, the trainer may rightly take any time."""
+            due = flow.due.get(request["number"])
+            return silent > self._lease and (flow.over or (due is not None and time.monotonic() - due > self._lease))
+
+        def hand_on(cargo: Cargo) -> None:
+            self._shelf.put(request, lambda request, lends: cargo)
+
+        with way.busy:
+            if flow.over:
+                raise OSError("the attempt has ended")
+            return way.lane.take(request, overdue, hand_on if child else None)
+
+    def end(self) -> None:
+        """Stops taking the attempt's rounds, and handing them on."""
+        flow, self._flow = self._flow, None
+        if flow is not None:
+            self._shelf.end(flow.attempt)
+            with flow.changed:
+                flow.over, flow.arrived = True, {}
+                flow.changed.notify_all()
+
+    def close(self) -> None:
+        self.end()
+        for way in (*self._ways.values(), *(way for _, way in self._from_parent.values())):
+            with suppress(OSError):
+                way.lane.close()
+        if self._relay is not None:
+            self._relay.close()

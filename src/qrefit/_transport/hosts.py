@@ -1,0 +1,27 @@
+"""Where this process is, among hosts and on the network."""
+
+import socket
+from pathlib import Path
+from typing import Any
+
+import torch.distributed as dist
+
+from qrefit._transport.control import address_towards
+
+__all__ = ["address_towards", "host_id", "store_address"]
+
+
+def host_id() -> str:
+    """Equal in two processes that may be able to share memory. Opening some is the proof."""
+    boot = Path("/proc/sys/kernel/random/boot_id")
+    return boot.read_text().strip() if boot.exists() else socket.gethostname()
+
+
+def store_address() -> tuple[str, int] | None:
+    """Where this process's default group met. All its ranks can reach that. None if it is not on the network."""
+    if not dist.is_initialized():
+        return None
+    store: Any = dist.distributed_c10d._get_default_store()
+    while isinstance(store, dist.PrefixStore):
+        store = store.underlying_store
+    return (store.host, store.port) if isinstance(store, dist.TCPStore) else None
