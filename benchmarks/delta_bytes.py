@@ -18,7 +18,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from qrefit import Recipe
 from qrefit._manifest import Manifest
-from qrefit._manifest.image import ImageLayout
+from qrefit._plan.boxes import run_parts
 from qrefit._sender import Sender
 from qrefit._sender.image import SenderImage
 from qrefit._transport import delta
@@ -31,21 +31,25 @@ class Follower:
 
     def __init__(self, model, format):
         self.manifest = Manifest.resolve(model, Recipe(linear=format, moe=format))
-        self.sender, self.image = Sender(self.manifest), SenderImage(self.manifest, torch.device("cpu"), BYTES)
+        self.sender = Sender(self.manifest)
+        self.image = SenderImage(self.manifest.entries, self.sender.image_runs(BYTES), torch.device("cpu"))
         self.sent, self.changed, self.moved = [], [], []
 
     def global_scales(self):
-        starts, entries = ImageLayout(self.manifest).starts, self.manifest.entries
-        parts = (entries[i].views(self.image.bytes, start, entries[i].count) for i, start in starts.items())
+        entries = self.manifest.entries
+        parts = (run_parts(entries[run.entry], run, data) for runs, data in self.image.rounds for run in runs)
         return torch.cat([torch.zeros(0), *(each["global_scale"] for each in parts if "global_scale" in each)])
 
     def follow(self, model):
         before, buffer = self.global_scales(), torch.empty(self.sender.buffer_size(BYTES), dtype=torch.uint8)
-        self.image.update(self.sender.buckets(model, itertools.repeat(buffer), BYTES))
+        self.image.open()
+        for bucket in self.sender.buckets(model, itertools.repeat(buffer), BYTES):
+            self.image.take(bucket)
+        self.image.seal("a step")
         if self.image.base is not None:
-            chunks = [(len(chunk), changes) for _, chunk, changes in self.image.chunks()]
-            self.sent.append(sum(min(size, len(delta.encode(each))) if each else size for size, each in chunks))
-            self.changed.append(sum(len(each.steps) if each else size for size, each in chunks) / len(self.image.bytes))
+            rounds = [(len(each.data), self.image.changes(number)) for number, each in enumerate(self.image.rounds)]
+            self.sent.append(sum(min(size, len(delta.encode(each))) if each else size for size, each in rounds))
+            self.changed.append(sum(len(each.steps) if each else size for size, each in rounds) / self.image.nbytes)
             self.moved.append(int((before != self.global_scales()).sum()))
 
 
@@ -72,7 +76,7 @@ def measure(options, rate):
         for follower in followers.values() if step >= options.warm_up else ():
             follower.follow(model)
     for format, each in followers.items():
-        sent, full, bf16 = sum(each.sent) / len(each.sent), len(each.image.bytes), len(followers[None].image.bytes)
+        sent, full, bf16 = sum(each.sent) / len(each.sent), each.image.nbytes, followers[None].image.nbytes
         sizes = f"{full / 1e6:.1f} | {sent / 1e6:.2f} | {full / sent:.0f} | {bf16 / sent:.0f}"
         print(f"| {rate:g} | {format or 'bf16'} | {each.changed[0]:.3%}, {each.changed[-1]:.3%} | {sizes} |")
     moves = followers["nvfp4"]

@@ -76,7 +76,7 @@ def measure_link(link, weights, repeats=9):
     idle, held = link._usage()[0]["device_bytes"], torch.cuda.memory_allocated()
     torch.cuda.reset_peak_memory_stats()
     link.sync(weights)
-    buffers = sum(map(len, link._channel.buffers.tensors))
+    buffers = sum(len(each.tensor) for each in link._parts.outlet._buffers)
     result["sender_bytes"] = buffers + torch.cuda.max_memory_allocated() - held
     return result | {"receiver_bytes": link._usage()[0]["peak_bytes"] - idle}
 

@@ -123,14 +123,14 @@ def a_repeated_message_is_applied_once(subject):
 
         def twice(message, payload=b""):
             first = call(message, payload)
-            if message["op"] in ("begin", "bucket", "commit"):
+            if message["op"] in ("begin", "round", "commit"):
                 assert call(message, payload) == first
                 repeated.add(message["op"])
             return first
 
         patch.setattr(endpoint, "call", twice)
         assert link.sync(subject.weights[1]).version == version + 1
-        assert repeated == {"begin", "bucket", "commit"} and subject.differing(link, 1) == []
+        assert repeated == {"begin", "round", "commit"} and subject.differing(link, 1) == []
         assert link.sync(subject.weights[0]).version == version + 2
 
 

@@ -11,7 +11,7 @@ from safetensors.torch import save_file
 
 import qrefit
 from qrefit._bench.model import Shape
-from qrefit._link import staged
+from qrefit._link import outlet
 from qrefit._receiver.layer import Layer
 from qrefit._receiver.receiver import Receiver
 from qrefit._transport import delta
@@ -105,14 +105,15 @@ def test_a_callback_does_not_conclude_a_sync_in_the_background(engine, monkeypat
 
 
 def test_an_image_that_the_trainers_gpu_cannot_hold(engine, monkeypatch):
-    def image(manifest, device, chunk_bytes, make=staged.SenderImage):
+    def image(entries, rounds, device, make=outlet.SenderImage):
         if device.type == "cuda":
             raise torch.OutOfMemoryError("full")
-        return make(manifest, device, chunk_bytes)
+        return make(entries, rounds, device)
 
-    monkeypatch.setattr(staged, "SenderImage", image)
+    monkeypatch.setattr(outlet, "SenderImage", image)
+    monkeypatch.setattr(outlet, "Giver", lambda *terms, make=outlet.Giver: make(*terms[:2], torch.device("cpu")))
     with qrefit.connect(engine, staged=True, image_on="gpu") as strict, qrefit.connect(engine, staged=True) as link:
-        strict._channel.gpu = link._channel.gpu = torch.device("cuda", 0)
+        strict._parts.outlet.gpu = link._parts.outlet.gpu = torch.device("cuda", 0)
         with pytest.raises(qrefit.SyncError, match=r"OutOfMemoryError.*still serves version 0"):
             strict.sync(refit.weights(1))
         with pytest.warns(UserWarning, match="goes to the host"):
@@ -120,8 +121,7 @@ def test_an_image_that_the_trainers_gpu_cannot_hold(engine, monkeypatch):
     assert serves(engine, 1)
 
 
-def test_an_engine_that_is_behind_gets_all_of_the_image_unasked(engine, monkeypatch):
-    monkeypatch.setattr(staged, "_MESSAGE_BYTES", 300_000)
+def test_an_engine_that_is_behind_gets_all_of_the_image_unasked(engine):
     base, late = refit.weights(1), refit.engine()
     with serving(engine) as server, qrefit.connect(server.url, delta=True, transport="bytes") as link:
         full = link.sync(base).bytes_sent
@@ -141,7 +141,7 @@ def test_the_engine_serves_and_the_trainer_trains_while_the_image_travels(engine
     arrived, release, weights = threading.Event(), threading.Event(), refit.weights(1)
 
     def slow_link(body):
-        if b'"op":"chunk"' in body[:200] and b'"start":0,' not in body[:200]:
+        if b'"op":"put"' in body[:200] and b'"number":0,' not in body[:400]:
             arrived.set()
             release.wait()
         return body
@@ -191,12 +191,12 @@ def test_a_wrong_delta_never_disturbs_serving(engine, monkeypatch, on_failure, d
     assert differing(live_bytes(engine), fully_synced(nudged(base, EXPERT))) == []
 
 
-def test_a_delta_on_another_base_is_refused(engine):
+def test_a_pushed_delta_on_another_base_is_refused(engine):
     with qrefit.connect(engine, delta=True) as link:
         link.sync(refit.weights(1))
-        terms = link._options.terms() | {"digest": link._manifest.digest, "verify": False, "image": "auto", "token": ""}
+        terms = link._options.begin(link._manifest.digest, "", 0, verify=False).to_dict() | {"shares": False}
     call, chunk = engine._qrefit.call, {"start": 0, "nbytes": 256, "token": "", "buffer": 0}
-    call({"op": "begin", "attempt": "a", **terms})
+    call(terms | {"attempt": "a"})
     assert (
         "another base" in call({"op": "chunk", "attempt": "a", "base": "0", **chunk}, delta.encode(NO_CHANGES))["error"]
     )

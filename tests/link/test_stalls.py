@@ -9,7 +9,7 @@ from contextlib import contextmanager
 import pytest
 
 import qrefit
-from qrefit._transport import broadcast, wire
+from qrefit._transport import groups, wire
 from tests import refit, stops
 from tests.http_engine import serving
 from tests.refit import scales_in_use, serves
@@ -98,20 +98,6 @@ def test_a_request_that_is_stuck_in_its_own_callback_does_not_hold_a_sync_for_ev
             released.set()
 
 
-def test_an_engine_of_the_first_release_works_and_says_what_it_cannot_do(monkeypatch):
-    engine = refit.engine()
-    handle = engine._qrefit.coordinator.handle
-
-    def as_released(message, payload=b""):
-        reply = handle({key: message[key] for key in message.keys() - {"drain", "link", "turn"}}, payload)
-        return {key: reply[key] for key in reply.keys() - {"deadlines"}}
-
-    monkeypatch.setattr(engine._qrefit.coordinator, "handle", as_released)
-    with pytest.warns(UserWarning, match="cannot keep to drain_seconds"), qrefit.connect(engine) as link:
-        link.sync(refit.weights(1))
-    assert serves(engine, 1)
-
-
 def test_a_begin_that_comes_too_late_does_not_end_the_next_attempt():
     engine, held = refit.engine(), []
 
@@ -134,23 +120,24 @@ def test_a_begin_that_comes_too_late_does_not_end_the_next_attempt():
 
 
 def test_a_first_connection_that_never_returns_ends_the_sync(monkeypatch):
-    """NCCL connects within a group's first broadcast, where the group's timeout does not apply."""
+    """NCCL connects within a group's first transfer, where the group's timeout does not apply."""
     released = threading.Event()
 
     class Backend:
         def __init__(self, *_):
             pass
 
-        def broadcast(self, tensors):
+        def send(self, *_):
             released.wait()
+            raise RuntimeError("given up")
 
-        abort = released.wait
+        recv = send
 
     with serving(refit.engine()) as server, qrefit.connect(server.url, transport="broadcast", lease_seconds=1) as link:
         with monkeypatch.context() as patch:
-            patch.setattr(broadcast, "_new_backend", Backend)
+            patch.setattr(groups, "new_backend", Backend)
             try:
-                with pytest.raises(qrefit.SyncError, match=r"did not take part.*still serves version 0"):
+                with pytest.raises(qrefit.SyncError, match=r"nothing moved over gloo.*still serves version 0"):
                     link.sync(refit.weights(1))
             finally:
                 released.set()

@@ -1,4 +1,7 @@
-"""Any sequence of the protocol's messages, from any number of trainers, against a model of the transaction."""
+"""Any sequence of messages, from any number of trainers, against a model of the transaction.
+
+The buckets are those of the first release, since they carry their own bytes.
+"""
 
 import functools
 import itertools
@@ -27,10 +30,12 @@ def shared_engine():
 def buckets(seed):
     sender = Sender(shared_engine()._manifest)
     buffers = (torch.zeros(sender.buffer_size(500_000), dtype=torch.uint8) for _ in itertools.count())
-    return [
-        ({"op": "bucket", "number": n, "token": "", "buffer": 0, "nbytes": b.nbytes, "runs": b.runs}, b.buffer)
-        for n, b in enumerate(sender.buckets(refit.weights(seed), buffers, 1 << 30))
-    ]
+    found = []
+    for runs, data in sender.buckets(refit.weights(seed), buffers, 1 << 30):
+        members = [[entry, first, stop - first, offset] for entry, ((first, stop), *_), offset in runs]
+        place = {"number": len(found), "token": "", "buffer": 0}
+        found.append(({"op": "bucket", **place, "nbytes": len(data), "runs": members}, data))
+    return found
 
 
 def begin(engine, rollback="auto", lease=600):

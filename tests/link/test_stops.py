@@ -40,7 +40,7 @@ def _cases():
     cases, always = stops.all_cases(), {}
     for case in random.Random(0).sample(cases, len(cases)):
         always.setdefault((case.victim, case.action), case)
-        if case.step in ("bucket+1", "chunk+1") and case.action == "stop":  # Half a model has been written.
+        if case.step in ("rebuild+1", "stage+1") and case.action == "stop":  # Half a model has been written.
             always.setdefault(case.mode, case)
     return [pytest.param(case, marks=() if case in always.values() else pytest.mark.sweep) for case in cases]
 
@@ -97,7 +97,7 @@ def test_only_a_stopped_process_of_the_engine_fails_a_step(title):
         try:
             child.send_signal(signal.SIGSTOP)
             supervisor = Supervisor(title=title)
-            supervisor.meet([{"pid": 1, "host": "another", "id": ""}], lambda message: [{"address": None}])
+            supervisor.meet([{"pid": 1, "host": "another", "id": ""}], lambda step: [{"address": None}])
             with pytest.raises(qrefit.SyncError, match="stopped") if title == "sleep" else contextlib.nullcontext():
                 assert supervisor.run(_slowly, lease=0.1, limit=60) == {"done": True}
         finally:

@@ -3,7 +3,6 @@
 import contextlib
 import http.client
 import json
-import os
 import socket
 import subprocess
 import sys
@@ -346,7 +345,7 @@ def test_push_and_verify_from_a_shell(server, cold, folders):
 def test_buckets_over_http_reach_the_ranks_through_shared_memory(server, cold, weights):
     def mapped():
         ranks = [each for each in psutil.Process(server.process.pid).children() if "sched" in each.cmdline()[0]]
-        return [each.path for each in ranks[0].memory_maps() if each.path.startswith("/dev/shm/qrefit-")]
+        return [each.path for each in ranks[0].memory_maps() if each.path.startswith("/memfd:qrefit")]
 
     with qrefit.connect(server.url, api_key=KEY, transport="bytes", bucket_bytes=300_000) as link:
         link.sync(weights[1])
@@ -359,7 +358,5 @@ def test_buckets_over_http_reach_the_ranks_through_shared_memory(server, cold, w
                     "POST", "/qrefit", body, {"Authorization": f"Bearer {KEY}", "Content-Length": claimed}
                 )
                 assert len(body) < claimed or b"not as long" in connection.getresponse().read()
-        with server.fault("no-payloads"):
-            link.sync(weights[0])
+        assert link.sync(weights[0]).transport == "bytes" and mapped()
     assert server.logprobs() == cold[0]
-    assert mapped() and not any(map(os.path.exists, mapped()))

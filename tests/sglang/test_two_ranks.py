@@ -83,7 +83,7 @@ def test_a_signal_at_each_step_of_a_sync(checkpoints, tmp_path):
     cases = [case for case in stops.all_cases(modes) if (case.victim, case.action) == ("rank", "stop")]
     cases += [case for case in stops.all_cases(["broadcast"]) if case.victim != "rank" and case.action == "stop"]
     with _two_ranks(folders[0], tmp_path) as server:
-        _send_signals(server.wait(), folders, [*cases, stops.Case("front", "kill", "bucket+1")])
+        _send_signals(server.wait(), folders, [*cases, stops.Case("front", "kill", "rebuild+1")])
 
 
 @pytest.mark.sweep

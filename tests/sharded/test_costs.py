@@ -12,14 +12,16 @@ from torch.distributed.tensor import Shard
 
 import qrefit
 from qrefit._manifest import Manifest
-from qrefit._sharded import Ranks, ShardedSender
+from qrefit._sharded.ranks import Ranks
+from qrefit._sharded.source import ShardedSource
+from qrefit._weights.handover import Handover
 from tests.sharded import trainers
 from tests.tiny_models import tiny_config
 
 BUCKET_BYTES = 1 << 20
 
 
-def _sender(format, experts, dim, bucket_bytes=BUCKET_BYTES):
+def _source(format, experts, dim):
     config = tiny_config(
         "qwen3_moe", num_experts=experts, hidden_size=512, num_attention_heads=8, num_key_value_heads=8
     )
@@ -34,48 +36,44 @@ def _sender(format, experts, dim, bucket_bytes=BUCKET_BYTES):
         if "up_proj" not in (name := entry.name)
     }
     weights = trainers.distributed(tensors, trainers.mesh(4), lambda ndim: [Shard(dim if ndim == 3 else 0)])
-    return ShardedSender(manifest, Ranks(dist.group.WORLD), [0], bucket_bytes), weights
+    return ShardedSource(manifest, Ranks(dist.group.WORLD)), weights
 
 
-def _drain(sender, weights, rank):
-    buffers = [torch.empty(sender.buffer_size(0), dtype=torch.uint8) for _ in range(2 * (rank == 0))]
-    return sum(1 for _ in sender.buckets(weights, itertools.cycle(buffers), 0))
+def _drain(source, weights, bucket_bytes):
+    """The bytes of this rank's buckets."""
+    source.open(Handover(weights))
+    buffers = [torch.empty(source.buffer_size(bucket_bytes), dtype=torch.uint8) for _ in range(2)]
+    return sum(len(bucket.data) for bucket in source.buckets(weights, itertools.cycle(buffers), bucket_bytes))
 
 
 def _peak(rank, format, dim):
-    sender, weights = _sender(format, 24, dim)
+    source, weights = _source(format, 64, dim)
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], profile_memory=True) as profile:
-        _drain(sender, weights, rank)
+        assert _drain(source, weights, BUCKET_BYTES) > 3 * BUCKET_BYTES
     events = [event for event in profile.profiler.kineto_results.events() if event.name() == "[memory]"]
     events.sort(key=lambda event: event.start_ns())
-    assert sender.nbytes > 4 * BUCKET_BYTES
     return max(itertools.accumulate(event.nbytes() for event in events))
 
 
-@pytest.mark.parametrize(("format", "dim"), [("fp8", 1), ("fp8", 2), ("nvfp4", 0)])
-def test_no_rank_allocates_more_than_two_buckets(pool, format, dim):
-    receiver, *others = pool.run(_peak, format, dim)
-    assert BUCKET_BYTES < receiver <= 2 * BUCKET_BYTES and 0 < max(others) <= BUCKET_BYTES / 2
+@pytest.mark.parametrize(("format", "dim", "buckets"), [("fp8", 1, 4), ("fp8", 2, 2.1), ("nvfp4", 0, 2.1)])
+def test_a_rank_allocates_two_buckets_and_room_for_its_seams(pool, format, dim, buckets):
+    assert all(BUCKET_BYTES < peak <= buckets * BUCKET_BYTES for peak in pool.run(_peak, format, dim))
 
 
 def _traffic(rank, format, experts):
-    sender, weights = _sender(format, experts, 0, 1 << 30)
-    _drain(sender, weights, rank)
+    source, weights = _source(format, experts, 0)
+    _drain(source, weights, 1 << 30)
     names = "all_reduce", "all_gather_object", "batch_isend_irecv"
     with ExitStack() as stack:
         spies = {name: stack.enter_context(mock.patch.object(dist, name, wraps=getattr(dist, name))) for name in names}
         launches = stack.enter_context(mock.patch("qrefit._kernels.quantize_into", wraps=qrefit._kernels.quantize_into))
-        _drain(sender, weights, rank)
-    operations = [each for call in spies["batch_isend_irecv"].call_args_list for each in call.args[0]]
-    sent = sum(each.tensor.nbytes for each in operations if each.op is dist.isend)
-    return Counter(
-        {name: spy.call_count for name, spy in spies.items()}, launches=launches.call_count
-    ), sent / sender.nbytes
+        sent = _drain(source, weights, 1 << 30)
+    return Counter({name: spy.call_count for name, spy in spies.items()}, launches=launches.call_count), sent
 
 
 @pytest.mark.parametrize("format", ["fp8", "nvfp4"])
-def test_only_quantized_bytes_travel_and_more_experts_need_no_more_calls(pool, format):
+def test_no_weights_travel_between_ranks_and_more_experts_need_no_more_calls(pool, format):
     few, many = (pool.run(_traffic, format, experts) for experts in (4, 16))
     assert [calls for calls, _ in few] == [calls for calls, _ in many]
-    assert all(calls["batch_isend_irecv"] == calls["launches"] == 1 and calls.total() <= 10 for calls, _ in many)
-    assert [share for _, share in many] == pytest.approx([0, 0.25, 0.25, 0.25], abs=0.005)
+    assert all(calls["all_reduce"] == calls.total() - 1 <= 6 and calls["launches"] == 1 for calls, _ in many)
+    assert len({sent for _, sent in many}) == 1

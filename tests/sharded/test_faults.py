@@ -96,11 +96,11 @@ def _spoil(fault, weights, stack):
         case "exit":
             return broken(SystemExit(3))
         case "out of memory":
-            stack.enter_context(_on_call(_kernels, "quantize_into", 6, lambda: _raise(torch.OutOfMemoryError("full"))))
+            stack.enter_context(_on_call(_kernels, "quantize_into", 3, lambda: _raise(torch.OutOfMemoryError("full"))))
         case "ctrl-c in a kernel":
-            stack.enter_context(_on_call(_kernels, "quantize_into", 6, _ctrl_c))
+            stack.enter_context(_on_call(_kernels, "quantize_into", 3, _ctrl_c))
         case "ctrl-c in a collective":
-            stack.enter_context(_on_call(dist, "batch_isend_irecv", 6, _ctrl_c))
+            stack.enter_context(_on_call(dist, "batch_isend_irecv", 2, _ctrl_c))
     return weights
 
 
@@ -243,7 +243,7 @@ def _a_rank_dies(rank):
     with connect(engine) as link, contextlib.ExitStack() as stack:
         model = LAYOUTS["fsdp"](1)
         if rank == 2:
-            stack.enter_context(_on_call(_kernels, "quantize_into", 6, lambda: os._exit(1)))
+            stack.enter_context(_on_call(_kernels, "quantize_into", 3, lambda: os._exit(1)))
         caught = _caught(link.sync, model)
     return caught, engine and (engine.version, differences(engine, RECIPE, 0))
 

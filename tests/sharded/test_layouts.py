@@ -4,12 +4,8 @@ from collections.abc import Iterator
 
 import pytest
 import torch
-import torch.distributed as dist
 
 import qrefit
-from qrefit._manifest import Manifest
-from qrefit._sender import Sender
-from qrefit._sharded import Ranks, ShardedSender
 from tests.http_engine import serving
 from tests.live import differing, live_bytes
 from tests.sharded import trainers
@@ -38,35 +34,22 @@ def test_a_sync_equals_a_cold_load_in_every_format(pool, layout):
     assert pool.run(_refit, layout) == [[]] * 4
 
 
-def _contents(manifest, buckets):
-    return {
-        (index, first + member, name): part[member].reshape(-1).view(torch.uint8).numpy().tobytes()
-        for bucket in buckets
-        for index, first, count, offset in bucket.runs
-        for name, part in manifest.entries[index].views(bucket.buffer[: bucket.nbytes], offset, count).items()
-        for member in range(count)
-    }
+def _over(rank, transport, options):
+    """The engine is a server, as far as the ranks can tell."""
+    engine = trainers.reused_engine(RECIPE) if rank == 1 else None
+    with serving(engine) as server, connect(engine and server.url, transport=transport, **options) as link:
+        whole = link.sync(LAYOUTS["rows and columns"](0))
+        report = link.sync(LAYOUTS["rows and columns"](1))
+        assert engine is None or differences(engine, RECIPE, 1) == []
+        again = link.sync(LAYOUTS["rows and columns"](1))
+    assert whole.bytes_by_rank == (whole.bytes_sent,) and (again.bytes_sent < 20_000) == ("delta" in options)
+    return report.lanes
 
 
-def _buckets(rank, bucket_bytes):
-    manifest = Manifest.resolve(trainers.folder(1), RECIPE)
-    sharded, plain = ShardedSender(manifest, Ranks(dist.group.WORLD), [1, 3], bucket_bytes), Sender(manifest)
-    size = sharded.buffer_size(bucket_bytes)
-    assert sharded.nbytes == plain.nbytes
-    ours, theirs = (
-        list(sender.buckets(weights, iter(lambda: torch.zeros(size, dtype=torch.uint8), None), size))
-        for sender, weights in ((sharded, LAYOUTS["rows and columns"](1)), (plain, trainers.model(1)))
-    )
-    if rank in (1, 3):
-        assert [(bucket.runs, bucket.nbytes) for bucket in ours] == [(bucket.runs, bucket.nbytes) for bucket in theirs]
-        assert _contents(manifest, ours) == _contents(manifest, theirs)
-    return len(ours)
-
-
-@pytest.mark.parametrize("bucket_bytes", [1, 300_000, 1 << 30])
-def test_receivers_get_the_buckets_of_the_unsharded_sender(pool, bucket_bytes):
-    first, second, third, fourth = pool.run(_buckets, bucket_bytes)
-    assert first == third == 0 < second == fourth
+@pytest.mark.parametrize("options", [{"bucket_bytes": 1}, {"delta": True}])
+@pytest.mark.parametrize(("transport", "lane"), [("auto", "shm"), ("bytes",) * 2, ("broadcast", "gloo"), ("nixl",) * 2])
+def test_every_rank_sends_its_own_tiles_on_every_transport(pool, transport, lane, options):
+    assert pool.run(_over, transport, options) == [{(source, 0): lane for source in range(4)}] * 4
 
 
 def _several_engines(rank):

@@ -1,6 +1,7 @@
 """An embedded engine behind a real socket, with a network that loses and damages things."""
 
 import gc
+import os
 from pathlib import Path
 
 import psutil
@@ -10,7 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import qrefit
-from qrefit._transport import buffers, wire
+from qrefit._transport import wire
 from tests import refit
 from tests.http_engine import serving
 from tests.refit import serves
@@ -28,13 +29,17 @@ def test_syncs_leave_nothing_behind(server, transport, used):
         gc.collect()
         process = psutil.Process()
         tensors = sum(type(each) in (torch.Tensor, torch.nn.Parameter) for each in gc.get_objects())
-        return process.num_fds(), tensors, len([m for m in process.memory_maps(False) if "qrefit-" in m.path])
+        return (
+            process.num_fds(),
+            tensors,
+            len([m for m in process.memory_maps(False) if "memfd:qrefit" in m.path]),
+        )
 
     weights = [refit.weights(seed) for seed in (0, 1)]
     with qrefit.connect(server.url, transport=transport, bucket_bytes=200_000) as link:
         assert link.sync(weights[1]).transport == used and serves(server.engine, 1)
         assert link.verify(weights[1]) == []
-        assert not list(Path("/dev/shm").glob(f"qrefit-{link._channel.token}*"))
+        assert not Path(link._parts.outlet._giver._path).exists()
         before = holdings()
         for step in range(31):
             link.sync(weights[step % 2])
@@ -52,7 +57,7 @@ def test_every_reply_is_lost_once_and_every_message_applied_once(server):
 
 def test_a_damaged_bucket_is_refused_and_rolled_back(server):
     def damage(body):
-        body[-1] ^= b'"number":2' in body[:200]
+        body[-1] ^= b'"op":"put"' in body[:200] and b'"number":2,' in body[:400]
         return body
 
     server.damage = damage
@@ -71,11 +76,24 @@ def test_an_engine_that_restarted_gets_the_buffers_again_and_no_old_version_numb
     assert serves(server.engine, 1)
 
 
-def test_shared_memory_that_fails_is_announced(server, monkeypatch, tmp_path):
-    monkeypatch.setattr(buffers, "_SHM", tmp_path / "absent")
-    with qrefit.connect(server.url) as link, pytest.warns(UserWarning, match="Shared memory does not reach"):
-        assert link.sync(refit.weights(1)).transport == "bytes"
+def test_shared_memory_that_fails_is_announced_or_refused(server, monkeypatch):
+    monkeypatch.delattr(os, "memfd_create")
+    with qrefit.connect(server.url) as link, pytest.warns(UserWarning, match="shm does not reach.*memfd"):
+        assert link.sync(refit.weights(1)).transport in ("nixl", "broadcast")
     assert serves(server.engine, 1)
+    refused = pytest.raises(qrefit.SyncError, match=r"shm does not reach.*memfd.*still serves version 1")
+    with qrefit.connect(server.url, transport="shm") as link, refused:
+        link.sync(refit.weights(0))
+
+
+@pytest.mark.parametrize("mode", [{}, {"delta": True}])
+@pytest.mark.parametrize(("transport", "lane"), [("shm",) * 2, ("bytes",) * 2, ("broadcast", "gloo"), ("nixl",) * 2])
+def test_every_transport_carries_every_kind_of_sync(server, transport, lane, mode):
+    with qrefit.connect(server.url, transport=transport, bucket_bytes=300_000, **mode) as link:
+        first, second = (link.sync(refit.weights(1)) for _ in range(2))
+        assert (first.transport, first.lanes) == (transport, {(0, 0): lane}) and serves(server.engine, 1)
+        assert first.bytes_by_rank == (first.bytes_sent,) and (second.bytes_sent < 10_000) == bool(mode)
+        assert link.verify(refit.weights(1)) == []
 
 
 def test_only_qrefits_own_buffers_can_be_opened(server, tmp_path):

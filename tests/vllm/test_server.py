@@ -5,6 +5,7 @@ from concurrent.futures import ThreadPoolExecutor, wait
 import pytest
 
 import qrefit
+from qrefit._transaction.messages import Score
 from qrefit._weights import Checkpoint
 from tests import contract
 from tests.vllm import servers
@@ -136,7 +137,7 @@ def test_decoding_and_prefill_score_a_check_s_tokens_alike(server, folders, weig
         link.sync(weights[1])
 
         def scores(prompt, steps):
-            reply = link._replicas[0].call({"op": "score", "prompts": [prompt], "steps": steps, "seconds": 300})
+            reply = link._replicas[0].call(Score(prompts=[prompt], steps=steps, seconds=300))
             return [tuple(position[0]) for position in reply["scores"][0]]
 
         sampled, decoded = zip(*scores([5, 9], 2), strict=True)

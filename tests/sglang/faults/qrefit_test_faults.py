@@ -23,16 +23,10 @@ def register():
             armed.unlink()  # A rollback from an image comes this way too.
             raise RuntimeError("injected")
 
-    def handle_small_payloads(self, text, payload, handle=worker.Worker.handle_text):
-        if len(payload) >= 64 << 10 and Path(os.environ["QREFIT_TEST_FAULTS"], "no-payloads").exists():
-            return {"error": "Weights rode in a message."}
-        return handle(self, text, payload)
-
     def wipe(self, tag):
         """What the real memory saver, which needs a GPU, does to the weights."""
         for each in worker._WORKERS.values() if tag == "weights" else ():
             for tensor in each.receiver.live_tensors().values():
                 tensor.untyped_storage().fill_(0x7F)
 
-    worker.Worker.handle_text = handle_small_payloads
     layer.Layer.refit, _TorchMemorySaverAdapterNoop.pause = failing_refit, wipe

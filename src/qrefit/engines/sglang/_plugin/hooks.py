@@ -1,6 +1,5 @@
 """The hooks. Each calls what it wraps, unchanged, unless qrefit launched the engine."""
 
-import json
 from collections.abc import Callable
 from contextvars import ContextVar
 from typing import Any
@@ -11,7 +10,7 @@ from qrefit.engines.sglang._plugin import closed, internals, load_weights
 from qrefit.engines.sglang._plugin.cold_load import ColdLoad
 from qrefit.engines.sglang._plugin.front import Front, front_of
 from qrefit.engines.sglang._plugin.route import add_route
-from qrefit.engines.sglang._plugin.worker import Worker, explain_failure, gather, worker_of
+from qrefit.engines.sglang._plugin.worker import Worker, collect, explain_failure, worker_of
 from qrefit.engines.sglang._routing import Routing
 from qrefit.engines.sglang._settings import LOADER, Settings
 from qrefit.engines.sglang._target import running_target
@@ -69,7 +68,7 @@ def rank_message(original: Original, manager: Any, request: Any) -> Any:
     except Exception as error:  # Anything that left this function would end the server.
         reply = {"error": f"The engine's rank failed: {type(error).__name__}: {error}"}
     # Only rank 0 is heard, so it must speak for all.
-    return internals.rank_reply(json.dumps(gather(reply, manager.tp_cpu_group)))
+    return internals.rank_reply(collect(reply, manager.tp_cpu_group))
 
 
 def start_front(original: Original, tokenizer: Any, server_args: Any, *args: Any, **kwargs: Any) -> None:

@@ -19,6 +19,7 @@ from qrefit.engines.sglang._plugin.mending import scale_aliases
 
 # Not an attribute of the model, where the census would find it.
 _WORKERS: dict[int, "Worker"] = {}
+_REPLY_BYTES = 512
 
 
 class _Adapter:
@@ -42,6 +43,29 @@ def gather(value: Any, group: Any) -> list[Any]:
     if len(values) > 1:
         torch.distributed.all_gather_object(values, value, group=group)
     return values
+
+
+def collect(reply: Message, group: Any) -> str:
+    """On the first rank, all ranks' replies as JSON. A short one takes a single hop, where a gather takes several."""
+    dist, text = torch.distributed, json.dumps(reply).encode()
+    first, *others = dist.get_process_group_ranks(group)
+    if dist.get_rank() != first:
+        framed = (len(text).to_bytes(8, "little") + text).ljust(_REPLY_BYTES)
+        for piece in filter(None, (framed[:_REPLY_BYTES], framed[_REPLY_BYTES:])):
+            dist.send(torch.frombuffer(bytearray(piece), dtype=torch.uint8), first, group)
+        return "[]"
+    texts, heads = [text], [bytearray(_REPLY_BYTES) for _ in others]
+
+    def receive(into: bytearray, rank: int) -> Any:
+        return dist.irecv(torch.frombuffer(into, dtype=torch.uint8), rank, group)
+
+    for rank, head, arrival in zip(others, heads, list(map(receive, heads, others)), strict=True):
+        arrival.wait()
+        size = int.from_bytes(head[:8], "little")
+        if rest := bytearray(max(8 + size - _REPLY_BYTES, 0)):
+            receive(rest, rank).wait()
+        texts.append(bytes(head + rest)[8 : 8 + size])
+    return f"[{b','.join(texts).decode()}]"
 
 
 def explain_failure(runner: Any, load: ColdLoad) -> None:
