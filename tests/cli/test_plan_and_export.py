@@ -6,6 +6,7 @@ from typer.testing import CliRunner
 
 import qrefit
 from qrefit._cli import app
+from qrefit._transport.memory import with_room
 from tests.tiny_models import FAMILIES, tiny_config, tiny_model
 
 
@@ -34,9 +35,39 @@ def test_the_plans_memory_is_what_a_delta_link_holds(tmp_path):
     engine = qrefit.EmbeddedEngine(tmp_path, qrefit.Recipe(moe="mxfp4"), device="cpu")
     with qrefit.connect(engine, delta=True) as link:
         link.sync(model)
-        image, buffer = len(link._stage._image.bytes), link._channel.buffers.size
-    assert costs["delta"]["engine_bytes"] == len(engine._qrefit._rank._keeper.image.bytes)
-    assert costs["delta"]["trainer_bytes"] == image + 2 * buffer and costs["block"]["engine_bytes"] == 0
+        outlet = link._parts.outlet
+        image, buckets = outlet._image[1], list(outlet._buffers)
+        held = sum(len(parcel.data) for parcel in engine._qrefit._rank._keeper.parcels())
+    lane = 2 * with_room(max(len(parcel.data) for parcel in image.rounds))  # An engine in this process needs none.
+    assert costs["delta"]["engine_bytes"] == held and costs["block"]["engine_bytes"] == 0
+    assert costs["delta"]["trainer_bytes"] == image.nbytes + lane and not buckets
+    assert costs["staged"]["trainer_bytes"] == lane
+
+
+def test_the_plans_traffic_is_what_one_rank_receives(tmp_path):
+    model = tiny_model("qwen3_moe")
+    model.save_pretrained(tmp_path)
+    assert "traffic" not in json.loads(run("plan", tmp_path, "--moe", "mxfp4", "--json").stdout)
+    plan = json.loads(run("plan", tmp_path, "--moe", "mxfp4", "--link-gbps", 8, "--json").stdout)
+    with qrefit.connect(qrefit.EmbeddedEngine(tmp_path, qrefit.Recipe(moe="mxfp4"), device="cpu")) as link:
+        report = link.sync(model)
+    traffic = plan["traffic"]
+    assert traffic["sent"] == traffic["received"] == [plan["bytes_after"]]
+    assert traffic["received"] == pytest.approx([report.bytes_sent], rel=0.01)
+    assert traffic["seconds"] == pytest.approx(plan["bytes_after"] / 1e9)
+
+
+def test_ranks_share_out_the_traffic_and_replicas_add_none(tmp_path):
+    tiny_config("qwen3_moe").save_pretrained(tmp_path)
+    options = ("plan", tmp_path, "--moe", "mxfp4", "--trainer-ranks", 4, "--tp-size", 2, "--ep-size", 2)
+    one, many = (json.loads(run(*options, "--replicas", count, "--json").stdout) for count in (1, 32))
+    sent, received, size = one["traffic"]["sent"], one["traffic"]["received"], one["bytes_after"]
+    assert sent == pytest.approx([size / 4] * 4, rel=0.1) and received == pytest.approx([size / 2] * 2, rel=0.1)
+    assert many["traffic"]["sent"] == sent and many["traffic"]["received"] == received * 32
+    assert one["traffic"]["seconds"] is None
+    text = run(*options, "--replicas", 32, "--link-gbps", 0.1).stdout
+    assert all(part in text for part in ("Median", "rank 3", "At 0.1 Gbit/s", "estimate", "bytes_by_rank"))
+    assert "rank 4" not in text
 
 
 def test_the_plan_groups_alike_layers_and_prints_patterns_as_text(tmp_path):
@@ -67,6 +98,13 @@ def test_export_writes_the_bytes_that_the_plan_promised(tmp_path):
         ("plan model --linear int4", "no format"),
         ("plan model --linear fp8 --ignore q_proj", "engines fuse them"),
         ("plan model --recipe verl.yaml", "cover different layers"),
+        ("plan model --trainer-ranks 0", "--trainer-ranks is 0. Give a number from 1 to 4096"),
+        ("plan model --tp-size 5000", "from 1 to 4096"),
+        ("plan model --tp-size 2 --replicas 4096", "at most 4096"),
+        ("plan model --tp-size 4 --ep-size 3", "does not divide"),
+        ("plan model --linear fp8 --tp-size 64", "cuts fp8's blocks"),
+        ("plan model --link-gbps 0", "Gbit/s"),
+        ("plan model --link-gbps nan", "Gbit/s"),
         ("export model out", "No format is chosen"),
         ("export model out --linear fp8 --dialect gguf", "no dialect"),
         ("export model out --linear fp8", "no .safetensors weights"),

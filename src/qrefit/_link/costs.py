@@ -5,11 +5,12 @@ from dataclasses import dataclass
 from qrefit._link.outlet import GPU_BUCKET_BYTES, HOST_BUCKET_BYTES
 from qrefit._manifest import Manifest
 from qrefit._sender import Sender
+from qrefit._transport.memory import with_room
 
 
 @dataclass(frozen=True)
 class Cost:
-    """Bytes between syncs and at a sync's peak, on a GPU, with the default buckets and an engine of one rank."""
+    """Bytes between syncs and at a sync's peak, with the default buckets and one rank on each side, on one GPU."""
 
     mode: str
     trainer_bytes: int
@@ -24,10 +25,11 @@ def memory_costs(manifest: Manifest) -> list[Cost]:
     layers = ([manifest.entries[index] for index in indices] for indices in manifest.layers.values())
     staging = 2 * max((sum(entry.nbytes() for entry in layer if not entry.frozen) for layer in layers), default=0)
     image, bucket = sender.nbytes, sender.buffer_size(GPU_BUCKET_BYTES)
-    chunks = 2 * sender.buffer_size(HOST_BUCKET_BYTES)
+    # A lane reads buckets where they are. It copies an image's rounds, into two buffers that it keeps.
+    lane = 2 * with_room(max((size for _, size in sender.image_runs(HOST_BUCKET_BYTES)), default=0))
     return [
         Cost("rollback", 2 * bucket, 2 * bucket, 0, image + staging),
         Cost("block", 2 * bucket, 2 * bucket, 0, staging),
-        Cost("staged", chunks, chunks + image + bucket, image, 2 * image + staging),
-        Cost("delta", chunks + image, chunks + image + bucket, image, 2 * image + staging),
+        Cost("staged", lane, lane + image + bucket, image, 2 * image + staging),
+        Cost("delta", lane + image, lane + image + bucket, image, 2 * image + staging),
     ]

@@ -1,7 +1,7 @@
 """Orders tiles into rounds, layer by layer. In a round each trainer rank fills one bucket."""
 
 import math
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 
 from qrefit._manifest import Manifest
@@ -40,16 +40,18 @@ def _split(entry: Entry, tile: Tile, room: int, dim: int = 0) -> Iterator[Tile]:
 def _rounds_of_layer(entries: Sequence[Entry], tiles: Sequence[Tile], room: int) -> list[list[Tile]]:
     """As few as let every owner's bucket fit."""
     rounds: list[list[Tile]] = [[]]
-    numbers: Counter[int] = Counter()
-    used: Counter[int] = Counter()
+    numbers: dict[int, int] = defaultdict(int)
+    used: dict[int, int] = defaultdict(int)
     for whole in tiles:
         entry, owner = entries[whole.entry], whole.owner
-        for tile in _split(entry, whole, room):
-            size = _room(entry, tile)
+        # Most tiles fit as they are, and there may be a million.
+        fits = whole.nbytes <= room and not whole.fragments
+        for tile in (whole,) if fits else _split(entry, whole, room):
+            size = tile.nbytes if fits else _room(entry, tile)
             if used[owner] and used[owner] + size > room:
                 numbers[owner], used[owner] = numbers[owner] + 1, 0
-            if numbers[owner] == len(rounds):
-                rounds.append([])
+                if numbers[owner] == len(rounds):
+                    rounds.append([])
             rounds[numbers[owner]].append(tile)
             used[owner] += size
     return rounds

@@ -17,6 +17,8 @@ from qrefit._plan.boxes import Box, Span, block_of, box_bytes, extent
 Layout = Sequence[tuple[int, Box]]
 # Replicas do not share out anything smaller, since each piece costs its receivers a copy.
 _MIN_PIECE_BYTES = 16 << 10
+# Nor anything smaller than this part of an even load. Taking turns with such pieces balances well enough.
+_PIECES_OF_A_RANK = 4096
 
 
 class Fragment(NamedTuple):
@@ -54,6 +56,7 @@ class _Cell(NamedTuple):
     nbytes: int
     pieces: list[tuple[Box, list[int]]]
     candidates: list[int]  # Those that hold a largest piece.
+    stretches: list[tuple[Box, int]]  # The tiles that it becomes if it is no seam, with their sizes.
 
 
 def _places(cuts: Sequence[list[int]], box: Box) -> Iterator[tuple[int, ...]]:
@@ -81,8 +84,23 @@ def _missing(entry: Entry, box: Box) -> Uncovered:
     return Uncovered(f"No rank of the group sends {name}[{where}]. Give connect a group with all ranks that share it.")
 
 
-def _cells(entry: Entry, held: Sequence[tuple[int, Box]]) -> list[_Cell]:
-    """`held` is every rank's boxes of the entry."""
+def _stretches(entry: Entry, box: Box, replicas: int) -> list[tuple[Box, int]]:
+    """Replicas each take a stretch of the members, or of the rows if that is clearly more even. Longer ones first."""
+    blocks = [-(-size // step) for size, step in zip(extent(box), block_of(entry), strict=True)]
+    longest = [-(-count // replicas) / count for count in blocks]
+    dim = int(len(box) > 1 and 1.1 * longest[1] < longest[0])
+    (start, stop), parts = box[dim], min(replicas, blocks[dim])
+    stretches = []
+    for place in range(parts):
+        end = min(start + (blocks[dim] // parts + (place < blocks[dim] % parts)) * block_of(entry)[dim], stop)
+        stretch = (*box[:dim], (start, end), *box[dim + 1 :])
+        stretches.append((stretch, box_bytes(entry, stretch)))
+        start = end
+    return stretches
+
+
+def _cells(entry: Entry, held: Sequence[tuple[int, Box]], least: int) -> list[_Cell]:
+    """`held` is every rank's boxes of the entry. Replicas share out no less than `least` bytes each."""
     sizes = (entry.count, *entry.shape)
     if 0 in sizes:
         return []
@@ -106,48 +124,45 @@ def _cells(entry: Entry, held: Sequence[tuple[int, Box]]) -> list[_Cell]:
         volumes = [math.prod(extent(piece)) for piece, _ in pieces]
         largest = max(volumes)
         ranks = [rank for volume, (_, each) in zip(volumes, pieces, strict=True) if volume == largest for rank in each]
-        cells.append(_Cell(box, box_bytes(entry, box), pieces, ranks))
+        nbytes = box_bytes(entry, box)
+        replicas = min(len(ranks), nbytes // least)
+        cells.append(
+            _Cell(box, nbytes, pieces, ranks, _stretches(entry, box, replicas) if replicas > 1 else [(box, nbytes)])
+        )
     return cells
-
-
-def _shared_out(index: int, entry: Entry, cell: _Cell, ranks: list[int]) -> Iterator[Tile]:
-    """Replicas each take a stretch of the members, or else of the rows. The first get the longer ones."""
-    dim = 0 if extent(cell.box)[0] > 1 or len(cell.box) == 1 else 1
-    (start, stop), block = cell.box[dim], block_of(entry)[dim]
-    blocks = -(-(stop - start) // block)
-    parts = max(min(len(ranks), blocks, cell.nbytes // _MIN_PIECE_BYTES), 1)
-    for place, rank in enumerate(ranks[:parts]):
-        end = min(start + (blocks // parts + (place < blocks % parts)) * block, stop)
-        box = (*cell.box[:dim], (start, end), *cell.box[dim + 1 :])
-        yield Tile(index, box, rank, box_bytes(entry, box))
-        start = end
 
 
 def plan_tiles(entries: Sequence[Entry], layouts: Sequence[Layout]) -> dict[int, list[Tile]]:
     """The tiles of each entry that is not frozen. Among ranks that hold the same, the least busy is chosen."""
-    held: dict[int, list[tuple[int, Box]]] = {index: [] for index, entry in enumerate(entries) if not entry.frozen}
+    # A million boxes are slow to compare, so each different pair of rank and box gets a number.
+    pairs: list[tuple[int, Box]] = []
+    held: dict[int, list[int]] = {index: [] for index, entry in enumerate(entries) if not entry.frozen}
     for rank, layout in enumerate(layouts):
+        numbers: dict[Box, int] = {}
         for index, box in layout:
-            held[index].append((rank, box))
+            held[index].append(numbers.setdefault(box, len(pairs) + len(numbers)))
+        pairs += [(rank, box) for box in numbers]
+    even_load = sum(entries[index].nbytes() for index in held) // len(layouts)
+    least = max(even_load // _PIECES_OF_A_RANK, _MIN_PIECE_BYTES)
     known: dict[object, list[_Cell]] = {}  # Layers are alike, so each kind of entry is cut once.
     load = [0] * len(layouts)
     tiles: dict[int, list[Tile]] = {}
-    for index, boxes in held.items():
+    for index, numbered in held.items():
         entry = entries[index]
-        kind = entry.count, entry.shape, entry.dtype, entry.format, tuple(boxes)
+        kind = entry.count, entry.shape, entry.dtype, entry.format, *numbered
         if (cells := known.get(kind)) is None:
-            cells = known[kind] = _cells(entry, boxes)
-        tiles[index] = []
-        for cell in cells:
-            if len(cell.pieces) > 1:
-                owner = min(cell.candidates, key=load.__getitem__)
-                holders = ((owner if owner in ranks else ranks[index % len(ranks)], box) for box, ranks in cell.pieces)
-                new = [Tile(index, cell.box, owner, cell.nbytes, tuple(itertools.starmap(Fragment, holders)))]
-            elif len(cell.candidates) > 1:
-                new = list(_shared_out(index, entry, cell, sorted(cell.candidates, key=load.__getitem__)))
-            else:
-                new = [Tile(index, cell.box, cell.candidates[0], cell.nbytes)]
-            for tile in new:
-                load[tile.owner] += tile.nbytes
-            tiles[index] += new
+            cells = known[kind] = _cells(entry, [pairs[number] for number in numbered], least)
+        own = tiles[index] = []
+        for box, nbytes, pieces, ranks, stretches in cells:
+            if len(ranks) > 1:
+                ranks = sorted(ranks, key=load.__getitem__)
+            if len(pieces) > 1:
+                owner = ranks[0]
+                fragments = [Fragment(owner if owner in each else each[index % len(each)], at) for at, each in pieces]
+                own.append(Tile(index, box, owner, nbytes, tuple(fragments)))
+                load[owner] += nbytes
+                continue
+            for owner, (stretch, size) in zip(ranks, stretches, strict=False):
+                own.append(Tile(index, stretch, owner, size))
+                load[owner] += size
     return tiles
