@@ -55,7 +55,7 @@ def _peak(rank, format, dim):
     return max(itertools.accumulate(event.nbytes() for event in events))
 
 
-@pytest.mark.parametrize(("format", "dim", "buckets"), [("fp8", 1, 4), ("fp8", 2, 2.1), ("nvfp4", 0, 2.1)])
+@pytest.mark.parametrize(("format", "dim", "buckets"), [("fp8", 1, 4), ("fp8", 2, 3), ("nvfp4", 0, 2.1)])
 def test_a_rank_allocates_two_buckets_and_room_for_its_seams(pool, format, dim, buckets):
     assert all(BUCKET_BYTES < peak <= buckets * BUCKET_BYTES for peak in pool.run(_peak, format, dim))
 

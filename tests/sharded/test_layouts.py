@@ -46,7 +46,7 @@ def _over(rank, transport, options):
     return report.lanes
 
 
-@pytest.mark.parametrize("options", [{"bucket_bytes": 1}, {"delta": True}])
+@pytest.mark.parametrize("options", [{"bucket_bytes": 30_000}, {"delta": True}])
 @pytest.mark.parametrize(("transport", "lane"), [("auto", "shm"), ("bytes",) * 2, ("broadcast", "gloo"), ("nixl",) * 2])
 def test_every_rank_sends_its_own_tiles_on_every_transport(pool, transport, lane, options):
     assert pool.run(_over, transport, options) == [{(source, 0): lane for source in range(4)}] * 4

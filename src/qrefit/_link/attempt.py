@@ -110,8 +110,9 @@ class Attempt:
             _wait(self._rounds[number + 1 - ahead])
 
     def _free_buffers(self) -> Iterator[torch.Tensor]:
-        self._route()
         parts = self._parts
+        if not all(replica.attached for replica in self._replicas):  # Else the first is filled while engines begin.
+            self._route()
         with self._ranks.guard():
             size = parts.source.buffer_size(parts.routes.bucket_bytes())
             # An engine in this process has rebuilt a bucket before the next is filled.
@@ -126,6 +127,7 @@ class Attempt:
     def _send_buckets(self, backlog: int) -> None:
         source, outlet = self._parts.source, self._parts.outlet
         for number, bucket in enumerate(source.buckets(self._handover, self._free_buffers(), backlog)):
+            self._route()
             outlet.offer_bucket(self.id, number, bucket, self._buffers[number % len(self._buffers)])
             self._nbytes += len(bucket.data)
             with self._with_engines():

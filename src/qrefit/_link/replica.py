@@ -4,10 +4,11 @@ import itertools
 import threading
 import time
 import uuid
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Iterator
 from concurrent.futures import Future, wait
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -17,7 +18,7 @@ from qrefit._transaction import LocalEngine
 from qrefit._transaction import messages as m
 from qrefit._transport.http import HttpEndpoint
 from qrefit._transport.lane import Lane
-from qrefit._transport.threads import Serial
+from qrefit._transport.threads import Serial, in_background
 from qrefit._transport.wire import Endpoint, Message
 
 # Every message is safe to repeat, so one whose reply was lost is simply sent again.
@@ -80,6 +81,7 @@ class Replica:
         self.check_thread = getattr(endpoint, "check_thread", lambda background: None)
         self._worker = None if self.is_local else Serial("qrefit-link")
         self._uploader: Serial | None = None
+        self._puts: deque[Future[None]] = deque(maxlen=2)  # A lane's second next take overwrites a parcel.
 
     @property
     def hosts(self) -> list[str]:
@@ -158,14 +160,15 @@ class Replica:
             raise SyncError(reply["error"])
         return reply
 
-    def _step(self, request: m.InAttempt, upload: Future[None] | None) -> None:
+    def _step(self, request: m.InAttempt, upload: Future[list[Future[None]]] | None) -> None:
         started = time.perf_counter()
-        if upload is not None:
-            upload.result()
+        for put in upload.result() if upload else ():
+            put.result()
         if self.error is not None and not isinstance(request, m.Abort):
             return
         reply = self.replies[request.op] = self._exchange(request)
-        self.error = self.error or reply.get("error")
+        if error := reply.get("error"):
+            self.error = self.error or error
         self.attached = self.attached and self.error is None  # Its lanes may be what failed.
         self._committed = reply.get("committed", self._committed)
         if isinstance(request, m.Round) and "error" not in reply:
@@ -174,7 +177,7 @@ class Replica:
         phase = "transfer" if isinstance(request, m.Round) else request.op
         self.seconds.update(inside | {phase: time.perf_counter() - started - sum(inside.values())})
 
-    def post(self, request: m.InAttempt, upload: Future[None] | None = None) -> Future[None]:
+    def post(self, request: m.InAttempt, upload: Future[list[Future[None]]] | None = None) -> Future[None]:
         """One step of an attempt. After an error, only `abort` still goes out."""
         if self._worker is not None:
             return self._worker.submit(lambda: self._step(request, upload))
@@ -190,18 +193,28 @@ class Replica:
         self._uploader = self._uploader or Serial("qrefit-upload")
         return self.post(round, self._uploader.submit(lambda: self._upload(round, base)))
 
-    def _upload(self, round: m.Round, base: str | None) -> None:
+    def _upload(self, round: m.Round, base: str | None) -> list[Future[None]]:
+        """Two parcels are under way at once, so that one is sent while either end takes the other's checksum."""
+        puts = []
         for source, share, lane in self.uploads:
+            if len(self._puts) == self._puts.maxlen:
+                wait([self._puts[0]])
             if self.error is not None:
-                return
+                break
             place: Message = {"attempt": round.attempt, "source": source, "share": share, "number": round.number}
             try:
                 cargo = lane.take(place | {"base": base, "exact": True}, lambda silent: silent > self._lease)
             except OSError as error:
-                reply = {"error": f"The weights of the trainer's rank {source} did not arrive: {error}."}
+                self.error = f"The weights of the trainer's rank {source} did not arrive: {error}."
             else:
-                reply = self._exchange(m.Put(note=cargo.note, **place), cargo.data.cpu().numpy().data)
-            self.error = self.error or reply.get("error")
+                put = partial(self._put, m.Put(note=cargo.note, **place), cargo.data.cpu().numpy().data)
+                puts.append(in_background("qrefit-put", put))
+                self._puts.append(puts[-1])
+        return puts
+
+    def _put(self, request: m.Put, payload: memoryview) -> None:
+        if error := self._exchange(request, payload).get("error"):
+            self.error = self.error or error
 
     def next_version(self) -> int:
         """Once an attempt has begun. An engine that restarted counts from the start, and must not reuse a number."""

@@ -17,7 +17,6 @@ from qrefit._link.replica import Replica
 from qrefit._sender import Source
 from qrefit._sharded.ranks import Ranks
 from qrefit._transaction import messages as m
-from qrefit._transport.giver import Giver
 from qrefit._transport.hosts import address_towards, store_address
 from qrefit._transport.lane import IN_MEMORY, KINDS, Lane
 from qrefit._transport.wire import Message
@@ -90,6 +89,11 @@ class Routes:
         }
         wanted = [name for name, share in self._outlet.shares.items() if source.has_part_of(share)]
         relay = max(Counter(name for reply, _ in told for name in reply["shares"]).values(), default=0) > 1
+        hosts = [host for _, own in told for host in own]
+        if ranks.size > 1:  # Uploads, and an engine at `localhost`, go to the host of the rank that has the engine.
+            store = (store_address() or [socket.gethostname()])[0]
+            leaders = ranks.agree([store, *_addresses_towards([store])] if replicas else [])
+            hosts += [store, *(host for own in leaders for host in own)]
         tables = {replica: _new_table(replica) for replica in replicas}
         giver, lacking = self._outlet.new_giver(), dict.fromkeys(replicas, "")
         try:
@@ -97,7 +101,9 @@ class Routes:
             for far in (False, True):
                 with ranks.guard():
                     if ranks.size > 1 or any(not r.is_local and self._kinds(r) for r in lacking):
-                        _listen(giver, {host for _, hosts in told for host in hosts} if far else None, ranks.size > 1)
+                        giver.listen_near()
+                        for address in _addresses_towards(hosts if far else []):
+                            giver.listen_far(address)
                 sources = ranks.agree({"address": giver.address, "shares": wanted})
                 terms: Message = {"attempt": attempt, "sources": sources, "fresh": not far, "relay": relay}
                 requests = {r: m.Open(kinds=self._kinds(r), **terms) for r in lacking if self._kinds(r)}
@@ -120,18 +126,18 @@ class Routes:
         """An engine in one of the trainer's processes takes any transport."""
         return list(KINDS if replica.is_local else _ALLOWED[self._options.transport])
 
-    def _note(self, replica: Replica, table: Table, name: str | None = None) -> str | None:
-        """Enters the lanes that an engine has opened, under their kind or `name`. Returns why one failed, if so."""
+    def _note(self, replica: Replica, table: Table) -> str | None:
+        """Enters the lanes that an engine has opened. Returns why one failed, if so."""
         if replica.error is not None:
             return None
         reason = None
         for number, rank in enumerate(replica.replies["open"]["ranks"]):
-            table.kinds |= {(source, number): name or kind for source, kind in rank["lanes"]}
+            table.kinds |= {(source, number): kind for source, kind in rank["lanes"]}
             table.relays[number] = rank["relay"]
             reason = next((why for _, why in rank["failed"]), reason)
             for kind, why in rank["skipped"].items():
                 text = f"The transport {kind} does not reach {replica.endpoint.name}: {why}."
-                if self._options.transport == "auto" or replica.is_local or name:
+                if self._options.transport in ("auto", "bytes") or replica.is_local:
                     self._warn(f"{text} Weights take a slower way.")
                 else:
                     replica.error = text
@@ -155,7 +161,7 @@ class Routes:
         with self._ranks.guard():
             for replica in requests:
                 table = tables[replica]
-                if why := self._note(replica, table, "bytes"):
+                if why := self._note(replica, table):
                     replica.error = f"The engine's ranks do not reach its own front end: {why}."
                 pairs = {
                     (source, table.shares[rank]) for (source, rank), kind in table.kinds.items() if kind == "bytes"
@@ -218,16 +224,10 @@ def _new_table(replica: Replica) -> Table:
     return Table(reply["ids"], reply["shares"], replica.device_type == "cuda", [None] * len(reply["ids"]))
 
 
-def _listen(giver: Giver, hosts: set[str] | None, has_peers: bool) -> None:
-    """On Unix sockets, or else on this host's addresses that lead to `hosts`."""
-    if hosts is None:
-        giver.listen_near()
-        return
-    if has_peers:  # An engine at `localhost` is on the host of another of the trainer's ranks.
-        hosts = hosts | {store[0] if (store := store_address()) else socket.gethostname()}
-    addresses = set()
-    for host in hosts:
+def _addresses_towards(hosts: Iterable[str]) -> list[str]:
+    """This host's addresses that lead to `hosts`, in the order in which lanes try them. Loopback comes only alone."""
+    addresses = []
+    for host in dict.fromkeys(hosts):
         with suppress(OSError):  # The lanes then say that they find no listener.
-            addresses.add(address_towards(host))
-    for address in {each for each in addresses if not ipaddress.ip_address(each).is_loopback} or addresses:
-        giver.listen_far(address)
+            addresses.append(address_towards(host))
+    return [each for each in addresses if not ipaddress.ip_address(each).is_loopback] or addresses

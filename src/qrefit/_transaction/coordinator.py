@@ -40,10 +40,10 @@ class Host(Protocol):
         """Has every `Rank` handle the message, between forward passes, and returns all their replies."""
 
     def pause(self, in_flight: str, check: Callable[[], None]) -> None:
-        """On return no forward pass runs, and none starts before `resume`. A long wait is to call `check` often."""
+        """No forward pass runs from the ranks' next step until `resume`. A long wait is to call `check` often."""
 
-    def resume(self) -> None:
-        """Undoes `pause`, whether or not that returned, but not a pause of the user's.
+    def resume(self) -> bool | None:
+        """Undoes `pause`, whether or not that returned, but not a pause of the user's. True if it has sent `End` too.
 
         If it raises, requests may still be held, unless the engine is blocked.
         """
@@ -372,17 +372,17 @@ class Coordinator:
         self.version, self.blocked = None, reason
         self._host.publish(None, reason)
 
-    def _resume(self, attempt: Transaction, outcome: Message) -> Message:
-        """Returns the outcome. If the engine cannot go on, that is a failure, and requests get an error."""
+    def _resume(self, attempt: Transaction, outcome: Message) -> tuple[Message, bool | None]:
+        """The outcome and the host's answer. If the engine cannot go on, that is a failure, and requests fail too."""
         try:
-            self._host.resume()
+            return outcome, self._host.resume()
         except Exception as error:
             reason = f"The engine could not resume: {error if isinstance(error, QrefitError) else repr(error)}"
             attempt.outcome = outcome = {"error": f"{outcome.get('error', '')} {reason}".lstrip()}
             self._block(reason)
             with suppress(Exception):
                 self._host.resume()  # It lets the requests that wait come to their error.
-        return outcome
+        return outcome, False
 
     def _close(self, attempt: Transaction, outcome: Message) -> Message:
         """Setting the outcome decides the attempt. If the rest is interrupted, `_fail` repeats it."""
@@ -392,12 +392,14 @@ class Coordinator:
             self.blocked, self._images.name = None, attempt.image
             self._host.publish(self.version, None)
         attempt.over.set()
+        ended = None
         if attempt.paused_at is not None:
-            outcome = self._resume(attempt, outcome)
+            outcome, ended = self._resume(attempt, outcome)
             outcome["pause_seconds"] = time.perf_counter() - attempt.paused_at
         if self._images.name is None:
             self._images.drop()
-        self._tidy(m.End())
+        if not ended:
+            self._tidy(m.End())
         self.uploads.depot.end(attempt.begin.attempt)
         return outcome
 

@@ -25,6 +25,7 @@ from qrefit._transport.wire import Message
 
 _log = logging.getLogger("qrefit")
 _AHEAD = 2  # A lane has that many buffers.
+_CONTACT_SECONDS = 5  # A child that has not asked for the first round by then may be unable to reach this rank.
 
 
 @dataclass(eq=False)
@@ -56,9 +57,10 @@ class Inlet:
         self.share, self._id, self._device, self._lease = share, rank_id, device, lease
         self._ways: dict[int, _Way] = {}
         self._from_parent: dict[int, tuple[Message, _Way]] = {}
+        self._lanes: dict[int, str] = {}
         self._lacking: set[int] = set()
         self._kinds: Sequence[str] = ()
-        self._shelf = Shelf(("source", "share", "base", "number"), alive=False)
+        self._shelf = Shelf(("source", "share", "number"), alive=False)  # Where bases matter, a chain has only one.
         self._relay: Giver | None = None
         self._flow: _Flow | None = None
 
@@ -67,11 +69,11 @@ class Inlet:
         return not self._lacking and all(way.lane.is_open for way in self._ways.values())
 
     def open(self, addresses: Mapping[int, Message], kinds: Sequence[str], *, relay: bool) -> Message:
-        """Opens the lanes that it lacks. Says which kind each became, and why others failed."""
+        """Opens the lanes that it lacks. Gives the kind of all that it has, which an address may name, and failures."""
         lacking = {source: address for source, address in addresses.items() if source not in self._ways}
         connect = partial(Lane, kinds=kinds, device=self._device, lease=self._lease)
         opening = {source: in_background("qrefit-lane", partial(connect, to)) for source, to in lacking.items()}
-        lanes, failed, skipped = {}, {}, dict[str, str]()
+        failed, skipped = {}, dict[str, str]()
         for source, future in opening.items():
             try:
                 lane = future.result()
@@ -79,7 +81,7 @@ class Inlet:
                 failed[source] = str(error)
             else:
                 self._ways[source] = _Way(lane, relayed=relay and lane.kind not in IN_MEMORY)
-                lanes[source] = lane.kind
+                self._lanes[source] = lacking[source].get("kind", lane.kind)
                 skipped |= lane.skipped
         self._lacking = set(failed)
         if relayed := [way.lane for way in self._ways.values() if way.relayed]:
@@ -90,7 +92,7 @@ class Inlet:
             for host in [lane.local_host for lane in relayed if lane.local_host][:1]:
                 self._relay.listen_far(host)
         address = self._relay.address if self._relay else None
-        return {"lanes": list(lanes.items()), "failed": list(failed.items()), "skipped": skipped, "relay": address}
+        return {"lanes": [*self._lanes.items()], "failed": [*failed.items()], "skipped": skipped, "relay": address}
 
     def _flow_of(self, step: Pull) -> _Flow:
         if self._flow is None or self._flow.attempt != step.attempt:
@@ -113,13 +115,13 @@ class Inlet:
         with flow.changed:
             return self._has(flow, step.number)
 
-    def use(self, step: Pull, work: Callable[[dict[int, Cargo]], Message]) -> Message:
+    def use(self, step: Pull, work: Callable[[int, dict[int, Cargo]], Message]) -> Message:
         """Waits for a round's cargo from each source. Its memory is used again once `work` has returned."""
         flow = self._flow_of(step)
         with flow.changed:
             flow.changed.wait_for(lambda: self._has(flow, step.number))
             arrived = sorted(flow.arrived.pop(step.number, {}).items())
-        reply = work({source: cargo for source, cargo in arrived if isinstance(cargo, Cargo)})
+        reply = work(step.number, {source: cargo for source, cargo in arrived if isinstance(cargo, Cargo)})
         with flow.changed:
             flow.used = step.number + 1
             flow.changed.notify_all()
@@ -130,17 +132,17 @@ class Inlet:
         way = self._ways[source]
         parent = flow.via.get("parent") if way.relayed else None
         child = bool(flow.via.get("child")) and way.relayed
-        # A plain sync's rounds go in step on all engines. In a staged one, the child may still be reading a buffer.
-        paced = child and flow.staged
         for number in itertools.count():
             with flow.changed:
                 flow.changed.wait_for(lambda: flow.over or number < flow.used + _AHEAD)  # noqa: B023
             if flow.over:
                 return
             request = flow.request | {"source": source, "number": number}
-            if child and number >= _AHEAD:
-                paced = paced and self._shelf.await_request(request | {"number": number - 1}, self._lease)
-                self._shelf.remove(request | {"number": number - _AHEAD})
+            # A plain sync's rounds go in step on all engines. In a staged one, the child may still be reading a buffer.
+            if child and flow.staged and number:
+                patience = self._lease if number > 1 else min(self._lease, _CONTACT_SECONDS)
+                if not self._shelf.await_request(request | {"number": number - 1}, patience):
+                    self._shelf.end(flow.attempt)  # The child then turns to the trainer.
             cargo: Cargo | Exception | None = None
             if parent is not None:
                 try:
@@ -176,6 +178,7 @@ class Inlet:
             return silent > self._lease and (flow.over or (due is not None and time.monotonic() - due > self._lease))
 
         def hand_on(cargo: Cargo) -> None:
+            self._shelf.remove(request | {"number": request["number"] - _AHEAD})
             self._shelf.put(request, lambda request, lends: cargo)
 
         with way.busy:

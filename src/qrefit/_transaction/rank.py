@@ -12,7 +12,7 @@ import torch
 import xxhash
 
 from qrefit._errors import QrefitError, SyncError
-from qrefit._plan.boxes import Parcel, Share, read_runs
+from qrefit._plan.boxes import Parcel, Run, Share, read_runs
 from qrefit._receiver import Receiver
 from qrefit._receiver.census import bits
 from qrefit._transaction import messages as m
@@ -44,6 +44,8 @@ class Rank:
         self._opened: dict[str, Inlet | Opened | Member] = {}  # By the token of their link.
         self._begin: m.Begin | None = None
         self._named: tuple[Share | None, str] = None, ""
+        # By source and round, the runs that came last, as told and as checked. As a rule the next sync's are the same.
+        self._runs: dict[tuple[int, int], tuple[object, list[Run]]] = {}
         self._depot: Lane | None = None
         self._pulse: Address | None = None
         self._keeper = Keeper(receiver, self._id)
@@ -76,8 +78,8 @@ class Rank:
                 return {"arrived": self._inlet(step.token).has(step)}
             case m.Rebuild():
                 return self._inlet(step.token).use(step, self._rebuild)
-            case m.Stage(number=number):
-                return self._inlet(step.token).use(step, lambda cargos: self._keeper.stage(number, cargos))
+            case m.Stage():
+                return self._inlet(step.token).use(step, self._keeper.stage)
             case m.OnImage():
                 return self._keeper.handle(step)
             case m.Vote():
@@ -156,9 +158,13 @@ class Rank:
         addresses = {source: each["address"] for source, each in enumerate(step.sources) if share in each["shares"]}
         return self._inlet(begin.token).open(addresses, step.kinds, relay=step.relay)
 
-    def _rebuild(self, cargos: dict[int, Cargo]) -> Message:
-        entries = self.receiver.manifest.entries
-        parcels = [Parcel(read_runs(entries, each.note["runs"], len(each.data)), each.data) for each in cargos.values()]
+    def _rebuild(self, number: int, cargos: dict[int, Cargo]) -> Message:
+        parcels = []
+        for source, cargo in cargos.items():
+            told = cargo.note["runs"], len(cargo.data)
+            if self._runs.get((source, number), (None,))[0] != told:
+                self._runs[source, number] = told, read_runs(self.receiver.manifest.entries, *told)
+            parcels.append(Parcel(self._runs[source, number][1], cargo.data))
         return {"bytes": self.receiver.receive(parcels)}
 
     def _on_end(self) -> None:

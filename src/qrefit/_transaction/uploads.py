@@ -38,7 +38,7 @@ class Uploads:
     def open(self, request: m.Open, members: list[Message]) -> list[Message]:
         """Has the ranks open all the lanes that they lack to the depot."""
         for address in self._addresses(members):
-            sources = [source | {"address": address} for source in request.sources]
+            sources = [source | {"address": address | {"kind": "bytes"}} for source in request.sources]
             replies = self._ranks(replace(request, sources=sources, kinds=list(KINDS), relay=False))
             if not any(reply["failed"] for reply in replies):
                 break

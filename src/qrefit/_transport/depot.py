@@ -38,7 +38,7 @@ class Depot:
     """Rooms are used again, and last as long as the engine. There are as many as were ever in use at once."""
 
     def __init__(self, lease: float) -> None:
-        self._shelf = Shelf(("source", "share", "number"), alive=True)
+        self._shelf = Shelf(("source", "share", "number"), alive=False)  # Parcels come before their round is due.
         self.giver = Giver(self._shelf, lease, _CPU)
         weakref.finalize(self, self.giver.close).atexit = False
         self._rooms: list[_Room] = []

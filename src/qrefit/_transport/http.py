@@ -5,7 +5,7 @@ import json
 import select
 import socket
 import threading
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from urllib.parse import urlsplit
 
 from qrefit._errors import QrefitError
@@ -44,6 +44,7 @@ class HttpEndpoint:
         self._idle: list[http.client.HTTPConnection] = []
         self._busy: set[socket.socket] = set()
         self._lock = threading.Lock()
+        self._sending = threading.Lock()  # Payloads that shared the network would both arrive late.
 
     def _connection(self) -> http.client.HTTPConnection:
         with self._lock:
@@ -68,7 +69,8 @@ class HttpEndpoint:
         try:
             stream.settimeout(timeout)
             self._busy.add(stream)
-            connection.request("POST", self._path, [head, payload] if len(payload) else head, headers)
+            with self._sending if len(payload) else nullcontext():
+                connection.request("POST", self._path, [head, payload] if len(payload) else head, headers)
             response = connection.getresponse()
             body = response.read(_MAX_REPLY_BYTES)
         except BaseException as error:

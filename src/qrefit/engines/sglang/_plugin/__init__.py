@@ -14,8 +14,8 @@ def register() -> None:
     register_hooks()
 
 
-def load_weights(model: Any, parts: list[bytes]) -> dict[str, Any]:
-    """The custom loader that marks an engine as qrefit's: one rank's reply to one message of the coordinator."""
+def load_weights(model: Any, parts: list[bytes]) -> list[dict[str, Any]]:
+    """The custom loader that marks an engine as qrefit's: one rank's replies to the coordinator's steps."""
     from qrefit.engines.sglang._plugin.worker import worker_of
 
-    return worker_of(model).handle_text(*parts)
+    return worker_of(model).handle_all(parts)

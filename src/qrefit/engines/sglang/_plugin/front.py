@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 
 from qrefit._errors import EngineBlocked, SyncError
 from qrefit._transaction import Coordinator
-from qrefit._transaction.messages import Continue, Suspend, Typed
+from qrefit._transaction.messages import Continue, End, Suspend, Typed
 from qrefit._transaction.scores import Scores
 from qrefit._transaction.supervisor import Supervisor
 from qrefit._transport.wire import Message
@@ -52,6 +52,7 @@ class Front:
         self._running = asyncio.Event()
         self._running.set()
         self._user_suspends = False
+        self._ahead: list[Message] = []  # Steps that go with the next one.
         self._unread = 0  # Requests whose last reply so far their client has not taken.
         self._callers: set[object] = set()
         self._driving = threading.Lock()  # Held by the step that runs the loop.
@@ -98,24 +99,29 @@ class Front:
                 concurrent.futures.wait([future], _POLL_SECONDS)
         return future.result()
 
-    async def _ask(self, message: Message) -> list[Message]:
-        parts = [json.dumps(message).encode()]
-        replies: list[Message] = json.loads(await internals.ask_ranks(self._tokenizer, parts))
-        return replies
+    async def _ask(self, *steps: Message) -> list[list[Message]]:
+        """Each rank's replies, up to its first error. The steps share one trip, which takes longer than most do."""
+        ahead, self._ahead = self._ahead, []
+        parts = [json.dumps(step).encode() for step in (*ahead, *steps)]
+        ranks: list[list[Message]] = json.loads(await internals.ask_ranks(self._tokenizer, parts))
+        return [replies[len(ahead) :] or replies[-1:] for replies in ranks]
 
-    async def _require(self, step: Typed) -> None:
-        for reply in await self._ask(step.to_dict()):
-            if "error" in reply:
-                raise SyncError(reply["error"])
+    async def _require(self, step: Typed, *more: Typed) -> bool:
+        """Raises if a rank fails at `step`. Returns whether all have taken the others too."""
+        ranks = await self._ask(step.to_dict(), *(each.to_dict() for each in more))
+        for first, *_ in ranks:
+            if "error" in first:
+                raise SyncError(first["error"])
+        return not any("error" in replies[-1] for replies in ranks)
 
     def ranks(self, message: Message) -> list[Message]:
-        return self._run(self._ask(message))
+        return [reply for [reply] in self._run(self._ask(message))]
 
     def pause(self, in_flight: str, check: Callable[[], None]) -> None:
         self._run(self._pause(in_flight, check))
 
-    def resume(self) -> None:
-        self._run(self._resume())
+    def resume(self) -> bool:
+        return self._run(self._resume())
 
     def publish(self, version: int | None, blocked: str | None) -> None:
         self._version, self._blocked = version, blocked
@@ -129,10 +135,6 @@ class Front:
 
     def score(self, prompts: list[list[int]], steps: int, seconds: float) -> Scores:
         return self._run(asyncio.wait_for(scoring.score(self._tokenizer, prompts, steps), seconds))
-
-    async def _suspend(self) -> None:
-        self._running.clear()
-        await self._require(Suspend())
 
     def _is_drained(self) -> bool:
         """Whether all that still hold the reader lock have ended, and wait only for their clients to read on."""
@@ -155,9 +157,10 @@ class Front:
                         "Continue them first, or connect with in_flight='continue' or 'abort'."
                     )
                 await asyncio.wait([writer], timeout=_POLL_SECONDS)
-        await self._suspend()
+        self._running.clear()
+        self._ahead = [Suspend().to_dict()]
 
-    async def _resume(self) -> None:
+    async def _resume(self) -> bool:
         try:
             if self._blocked and self._writer is None:
                 # Suspended requests must not go on under a mixture. Those at the gate fail as they pass it.
@@ -165,13 +168,14 @@ class Front:
                 while await self._tokenizer.model_update_lock.is_locked() and not self._is_drained():
                     self._tokenizer.abort_request(abort_all=True)
                     await asyncio.sleep(_POLL_SECONDS)
-            await self._require(Continue(version=self._version, run=not self._user_suspends))
+            ended = await self._require(Continue(version=self._version, run=not self._user_suspends), End())
         except BaseException:
             # Unless they are refused, requests that got through would wait in a scheduler that does not run.
             if self._blocked:
                 await self._open_gates()
             raise
         await self._open_gates()
+        return ended
 
     async def _open_gates(self) -> None:
         writer, self._writer = self._writer, None

@@ -64,11 +64,11 @@ def rank_message(original: Original, manager: Any, request: Any) -> Any:
         return original(manager, request)
     try:
         worker_of(runner.model).scheduler = internals.scheduler_of(manager)
-        reply = load_weights(runner.model, request.serialized_named_tensors)
+        replies = load_weights(runner.model, request.serialized_named_tensors)
     except Exception as error:  # Anything that left this function would end the server.
-        reply = {"error": f"The engine's rank failed: {type(error).__name__}: {error}"}
+        replies = [{"error": f"The engine's rank failed: {type(error).__name__}: {error}"}]
     # Only rank 0 is heard, so it must speak for all.
-    return internals.rank_reply(collect(reply, manager.tp_cpu_group))
+    return internals.rank_reply(collect(replies, manager.tp_cpu_group))
 
 
 def start_front(original: Original, tokenizer: Any, server_args: Any, *args: Any, **kwargs: Any) -> None:

@@ -45,9 +45,9 @@ def gather(value: Any, group: Any) -> list[Any]:
     return values
 
 
-def collect(reply: Message, group: Any) -> str:
+def collect(replies: list[Message], group: Any) -> str:
     """On the first rank, all ranks' replies as JSON. A short one takes a single hop, where a gather takes several."""
-    dist, text = torch.distributed, json.dumps(reply).encode()
+    dist, text = torch.distributed, json.dumps(replies).encode()
     first, *others = dist.get_process_group_ranks(group)
     if dist.get_rank() != first:
         framed = (len(text).to_bytes(8, "little") + text).ljust(_REPLY_BYTES)
@@ -92,8 +92,14 @@ class Worker(Rank):
         receiver = Receiver(adapter, load.blank, load.manifest, load.dialect, load.scales, gather=everyone)
         _WORKERS[id(runner.model)] = cls(runner, receiver)
 
-    def handle_text(self, text: bytes) -> Message:
-        return self.handle(json.loads(text))
+    def handle_all(self, texts: list[bytes]) -> list[Message]:
+        """The replies to these steps, up to the first error."""
+        replies = []
+        for text in texts:
+            replies.append(self.handle(json.loads(text)))
+            if "error" in replies[-1]:
+                break
+        return replies
 
     def take_step(self, step: Typed) -> Message | None:
         match step:
