@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from qrefit._formats import FORMATS
-from qrefit._kernels.steps import weight_step
+from qrefit._kernels.jobs import weight_step
 
 triton = pytest.importorskip("triton")
 

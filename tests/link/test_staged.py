@@ -12,6 +12,7 @@ from safetensors.torch import save_file
 import qrefit
 from qrefit._bench.model import Shape
 from qrefit._link import outlet
+from qrefit._link.attempt import opening
 from qrefit._receiver.layer import Layer
 from qrefit._receiver.receiver import Receiver
 from qrefit._transport import delta
@@ -194,7 +195,7 @@ def test_a_wrong_delta_never_disturbs_serving(engine, monkeypatch, on_failure, d
 def test_a_pushed_delta_on_another_base_is_refused(engine):
     with qrefit.connect(engine, delta=True) as link:
         link.sync(refit.weights(1))
-        terms = link._options.begin(link._manifest.digest, "", 0, verify=False).to_dict() | {"shares": False}
+        terms = opening(link._options, link._manifest.digest, "", 0, verify=False).to_dict() | {"shares": False}
     call, chunk = engine._qrefit.call, {"start": 0, "nbytes": 256, "token": "", "buffer": 0}
     call(terms | {"attempt": "a"})
     assert (

@@ -15,7 +15,7 @@ from qrefit._sender import Sender
 from qrefit._sharded.placement import _spans
 from qrefit._sharded.shards import Shard
 from qrefit._sharded.source import ShardedSource
-from qrefit._weights.handover import Handover
+from qrefit._weights.scales import Handover
 from tests.plan.cases import ALL_FORMATS, manifest_of, on_threads, random_layouts, sizes_of
 
 

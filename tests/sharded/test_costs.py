@@ -14,7 +14,7 @@ import qrefit
 from qrefit._manifest import Manifest
 from qrefit._sharded.ranks import Ranks
 from qrefit._sharded.source import ShardedSource
-from qrefit._weights.handover import Handover
+from qrefit._weights.scales import Handover
 from tests.sharded import trainers
 from tests.tiny_models import tiny_config
 

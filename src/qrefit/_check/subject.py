@@ -12,8 +12,8 @@ from qrefit._errors import QrefitError
 from qrefit._transaction.scores import MAX_PROMPTS, MAX_TOKENS
 from qrefit._weights import model_of
 from qrefit._weights.derived import is_sharded
-from qrefit._weights.modules import require_runnable
 from qrefit._weights.scales import OWNER
+from qrefit._weights.tensors import require_runnable
 
 PROMPTS, PROMPT_LENGTH = 8, 16
 

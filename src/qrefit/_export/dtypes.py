@@ -11,7 +11,7 @@ from torch import nn
 from qrefit._manifest import Manifest
 from qrefit._manifest.inventory import MASTER_DTYPES, Shapes
 from qrefit._weights import Checkpoint, unwrap_name
-from qrefit._weights.modules import walk
+from qrefit._weights.tensors import walk
 
 
 def shapes_of(weights: Any) -> Shapes:

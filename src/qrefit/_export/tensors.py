@@ -18,7 +18,7 @@ from qrefit._recipe import Recipe
 from qrefit._sender import quantized_runs
 from qrefit._storage import values_of
 from qrefit._weights import Checkpoint, model_of, named_tensors
-from qrefit._weights.handover import Handover
+from qrefit._weights.scales import Handover
 
 Pair = tuple[str, torch.Tensor]
 

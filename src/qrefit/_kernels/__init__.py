@@ -4,7 +4,7 @@
 waits for the device.
 """
 
-from qrefit._kernels.buckets import copy_into, measure, quantize_into
+from qrefit._kernels.backends import copy_into, measure, quantize_into
 from qrefit._kernels.jobs import NO_FAULT, Job, new_fault_flag
 from qrefit._kernels.tensors import (
     check_weight,

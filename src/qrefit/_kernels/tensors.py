@@ -6,9 +6,7 @@ from qrefit._errors import QrefitError
 from qrefit._formats import FORMATS, Format, QuantizedTensor, get_format
 from qrefit._formats.nvfp4 import scale_per_row
 from qrefit._kernels import backends, plain
-from qrefit._kernels.jobs import NO_FAULT, Job, new_fault_flag
-from qrefit._kernels.runs import NATIVE_DTYPES, stack_run
-from qrefit._kernels.steps import Step, input_step, weight_step
+from qrefit._kernels.jobs import NATIVE_DTYPES, NO_FAULT, Job, Step, input_step, new_fault_flag, stack_run, weight_step
 from qrefit._storage import PLAIN, values_of
 
 

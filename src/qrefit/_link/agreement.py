@@ -14,8 +14,7 @@ from qrefit._link.replica import Replica
 from qrefit._manifest.choice import summary
 from qrefit._recipe import Recipe
 from qrefit._weights import model_of
-from qrefit._weights.handover import Handover
-from qrefit._weights.scales import KEEP, QAT
+from qrefit._weights.scales import KEEP, QAT, Handover
 
 _Covered = frozenset[tuple[str, str, torch.dtype]]
 

@@ -7,23 +7,27 @@ from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 
 import torch
 
-from qrefit._errors import QrefitError, SyncError
+from qrefit._errors import EngineStatus, QrefitError, SyncError
+from qrefit._link.options import Options
 from qrefit._link.outlet import HOST_BUCKET_BYTES, Outlet
 from qrefit._link.replica import Replica, result_of, serving
-from qrefit._link.report import Outcome, report_of
+from qrefit._link.report import SyncReport
 from qrefit._link.routes import Routes
 from qrefit._sender import Source
 from qrefit._sharded.ranks import Halted, Ranks
 from qrefit._transaction import messages as m
 from qrefit._transport.lane import IN_MEMORY
 from qrefit._transport.memory import SharedMemory
-from qrefit._weights.handover import Handover
+from qrefit._weights.scales import Handover
 
 _AHEAD = 2  # The rounds that may be on their way at once.
+# The name that `connect` has for each kind of lane, slowest first.
+_TRANSPORTS = {"bytes": "bytes", "gloo": "broadcast", "nccl": "broadcast"}
+_TRANSPORTS |= {kind: kind for kind in ("nixl", "shm", "cuda", "local")}
 
 
 class _NoEngineLeft(Exception):
@@ -39,6 +43,35 @@ class Parts:
     source: Source
     outlet: Outlet
     routes: Routes
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """How an attempt ended for the engines of one trainer rank. `refusal` tells of those that failed."""
+
+    engines: tuple[EngineStatus, ...]
+    report: SyncReport | None = None
+    differing: set[str] = field(default_factory=set)
+    refusal: str | None = None
+    committed: bool = False  # Whether any of them has taken the weights.
+
+
+def opening(options: Options, digest: str, link: str, turn: int, *, verify: bool) -> m.Begin:
+    """The message that opens a link's attempt. It is the same on all of a trainer's ranks, but for its terms."""
+    return m.Begin(
+        attempt=f"{link}-{turn}",
+        digest=digest,
+        token=link,
+        link=link,
+        turn=turn,
+        verify=verify,
+        rollback=options.rollback_on if options.on_failure == "rollback" else None,
+        in_flight=options.in_flight,
+        lease=options.lease_seconds,
+        drain=options.drain_seconds,
+        image=None if verify else options.image_on,
+        shares=True,
+    )
 
 
 class Attempt:
@@ -189,12 +222,22 @@ class Attempt:
             if done:
                 refusal += f" The other engines serve version {done[0].replies['commit']['version']}."
         self._over.set()
-        report = None
-        if done and not self._begin.verify:
-            seconds, lanes = time.perf_counter() - self._started, [self._parts.routes.kinds(each) for each in done]
-            report = report_of(done, lanes, seconds, self._seconds, self._nbytes, staged=bool(self._begin.image))
+        report = self._report(done) if done and not self._begin.verify else None
         differing = {name for replica in done for name in replica.replies["commit"]["differing"]}
         return Outcome(tuple(each.status for each in self._replicas), report, differing, refusal, self.committed)
+
+    def _report(self, committed: Sequence[Replica]) -> SyncReport:
+        seconds, reports = time.perf_counter() - self._started, []
+        phases = {"quantize": seconds - sum(self._seconds.values()), **self._seconds}
+        for phase in ("begin", "drain", "transfer", "rebuild"):
+            phases[phase] = max(replica.seconds[phase] for replica in committed)
+        for replica in committed:
+            commit, received = replica.replies["commit"], tuple(replica.received)
+            sent = min(self._nbytes, sum(received)) if self._begin.image else self._nbytes
+            outcome = commit["committed"], seconds, commit["pause_seconds"], sent
+            rollback, lanes = replica.replies["begin"]["rollback"], self._parts.routes.kinds(replica)
+            reports.append(SyncReport(*outcome, phases, "", rollback, received, lanes))
+        return combined(reports)
 
     def close(self) -> None:
         """Once the engines of all ranks are done, since they read this rank's bytes until then."""
@@ -235,6 +278,24 @@ class Attempt:
             name = f"Engine {self._replicas.index(replica)} ({replica.endpoint.name}): " if self._replicas[1:] else ""
             lines.append(f"{name}{own}{serving(replica.replies['abort'])}")
         return " ".join(lines)
+
+
+def combined(reports: Sequence[SyncReport]) -> SyncReport:
+    """One report on the engines of several."""
+    received: list[int] = []
+    lanes: dict[tuple[int, int], str] = {}
+    for report in reports:
+        lanes |= {(source, len(received) + rank): kind for (source, rank), kind in report.lanes.items()}
+        received += report.bytes_by_rank
+    kinds = set(lanes.values())
+    return replace(
+        max(reports, key=lambda report: report.seconds),
+        pause_seconds=max(report.pause_seconds for report in reports),
+        bytes_sent=max(report.bytes_sent for report in reports),
+        transport=next((name for kind, name in _TRANSPORTS.items() if kind in kinds), "local"),
+        bytes_by_rank=tuple(received),
+        lanes=lanes,
+    )
 
 
 def _wait(futures: Sequence[Future[None]]) -> None:

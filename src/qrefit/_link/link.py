@@ -13,11 +13,11 @@ from typing import TYPE_CHECKING, Any
 
 from qrefit._errors import EngineStatus, QrefitError, SyncError
 from qrefit._link.agreement import Agreement
-from qrefit._link.attempt import Attempt, Parts
+from qrefit._link.attempt import Attempt, Outcome, Parts, combined, opening
 from qrefit._link.members import Members, join, require_one_model
 from qrefit._link.outlet import Outlet
 from qrefit._link.pending import Pending
-from qrefit._link.report import Outcome, SyncReport, combined
+from qrefit._link.report import SyncReport
 from qrefit._link.routes import Routes
 from qrefit._recipe import Recipe
 from qrefit._sender import Source
@@ -25,7 +25,7 @@ from qrefit._sharded.ranks import Halted, Ranks
 from qrefit._transaction import messages as m
 from qrefit._transport.threads import in_background
 from qrefit._transport.wire import Message
-from qrefit._weights.handover import Handover
+from qrefit._weights.scales import Handover
 
 if TYPE_CHECKING:
     from qrefit._check import CheckReport
@@ -132,7 +132,7 @@ class Link:
             rank: tuple(EngineStatus(each.name, "unknown", None) for each in engines)
             for rank, engines in self._heard.items()
         }
-        begin = self._options.begin(self._manifest.digest, self._id, next(self._turns), verify=verify)
+        begin = opening(self._options, self._manifest.digest, self._id, next(self._turns), verify=verify)
         return Attempt(self._parts, begin, handover, started), handover
 
     def _finish_together(self, attempt: Attempt, version: int | None) -> tuple[dict[int, Outcome], Halted | None]:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from qrefit._errors import RecipeError
-from qrefit._transaction.messages import IN_FLIGHT, MAX_LEASE_SECONDS, PLACES, Begin, is_count, is_limit
+from qrefit._transaction.messages import IN_FLIGHT, MAX_LEASE_SECONDS, PLACES, is_count, is_limit
 
 
 @dataclass(frozen=True)
@@ -39,20 +39,3 @@ class Options:
     def _require(self, name: str, choices: Sequence[str]) -> None:
         if getattr(self, name) not in choices:
             raise RecipeError(f"{name} is {getattr(self, name)!r}. Choose one of {', '.join(choices)}.")
-
-    def begin(self, digest: str, link: str, turn: int, *, verify: bool) -> Begin:
-        """The message that opens a link's attempt. It is the same on all of a trainer's ranks, but for its terms."""
-        return Begin(
-            attempt=f"{link}-{turn}",
-            digest=digest,
-            token=link,
-            link=link,
-            turn=turn,
-            verify=verify,
-            rollback=self.rollback_on if self.on_failure == "rollback" else None,
-            in_flight=self.in_flight,
-            lease=self.lease_seconds,
-            drain=self.drain_seconds,
-            image=None if verify else self.image_on,
-            shares=True,
-        )

@@ -16,9 +16,8 @@ from qrefit._plan.boxes import Parcel, Share, cut
 from qrefit._sender import Sender, Source
 from qrefit._sender.image import SenderImage
 from qrefit._transport import delta
-from qrefit._transport.giver import Cargo, Giver, Refused
+from qrefit._transport.giver import Cargo, Giver, Refused, Shelf
 from qrefit._transport.memory import SharedMemory
-from qrefit._transport.shelf import Shelf
 from qrefit._transport.wire import Message
 
 # On a GPU a message costs as much as moving a gigabyte. Elsewhere smaller buckets overlap better.

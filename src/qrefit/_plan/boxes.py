@@ -171,6 +171,8 @@ def read_runs(entries: Sequence[Entry], described: Any, size: int) -> list[Run]:
 
     Each is `[entry, box, offset]`, or `[entry, first member, count, offset]` for whole members.
     """
+    if not isinstance(described, list | tuple):
+        raise SyncError("A parcel's note has no list of `runs`.")
     runs = []
     for each in described:
         try:

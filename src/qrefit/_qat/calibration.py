@@ -12,9 +12,8 @@ from qrefit._formats import FORMATS
 from qrefit._qat.scales import InputScales
 from qrefit._qat.switch import enable_qat, transformers_model
 from qrefit._recipe import Recipe
-from qrefit._weights.handover import largest_over_ranks, sharding_groups
-from qrefit._weights.modules import require_runnable
-from qrefit._weights.scales import OWNER, QAT, Exponents, ScaleState
+from qrefit._weights.scales import OWNER, QAT, Exponents, ScaleState, largest_over_ranks, sharding_groups
+from qrefit._weights.tensors import require_runnable
 
 _EXPECTED = "token ids of shape [batch, length], or a mapping of the model's arguments"
 

@@ -14,7 +14,7 @@ from qrefit._sender.collector import Collector, Index, Members
 from qrefit._sender.encoder import Encoder, Work
 from qrefit._storage import all_ordinary, check_memory
 from qrefit._weights import named_tensors
-from qrefit._weights.handover import Handover
+from qrefit._weights.scales import Handover
 
 
 class Source(Protocol):

@@ -15,10 +15,8 @@ from qrefit._sharded.megatron import Stage
 from qrefit._sharded.placement import Local, chunk, local_part
 from qrefit._storage import values_of
 from qrefit._weights.derived import is_sharded
-from qrefit._weights.handover import Handover
-from qrefit._weights.modules import model_of, walk
-from qrefit._weights.scales import OWNER, is_state
-from qrefit._weights.tensors import _EXPECTED, _checked, _computed
+from qrefit._weights.scales import OWNER, Handover, is_state
+from qrefit._weights.tensors import _EXPECTED, _checked, _computed, model_of, walk
 from qrefit._weights.ties import still_tied
 
 

@@ -4,8 +4,7 @@ from collections.abc import Sequence
 
 from qrefit._manifest.entry import Entry
 from qrefit._sharded.ranks import Ranks
-from qrefit._weights.handover import Handover
-from qrefit._weights.scales import MAX_EXPONENT, Exponents
+from qrefit._weights.scales import MAX_EXPONENT, Exponents, Handover
 
 _NOTHING = -MAX_EXPONENT - 1
 

@@ -19,7 +19,7 @@ from qrefit._sharded.ranks import Halted, Ranks
 from qrefit._sharded.reading import Reading
 from qrefit._sharded.scales import settle_scales
 from qrefit._sharded.shards import Shard, shards_of
-from qrefit._weights.handover import Handover
+from qrefit._weights.scales import Handover
 
 # A copy of a one-pass stream that is larger than this is worth a warning.
 _STREAM_BYTES = 256 << 20

@@ -17,9 +17,8 @@ import torch
 
 from qrefit._errors import SyncError
 from qrefit._transaction.messages import Pull
-from qrefit._transport.giver import Cargo, Giver
+from qrefit._transport.giver import Cargo, Giver, Shelf
 from qrefit._transport.lane import IN_MEMORY, Lane
-from qrefit._transport.shelf import Shelf
 from qrefit._transport.threads import in_background
 from qrefit._transport.wire import Message
 

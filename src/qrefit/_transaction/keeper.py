@@ -77,7 +77,7 @@ class Keeper:
             if runs:
                 size = max(offset + box_bytes(entries[index], box) for index, box, offset in runs)
                 new = delta.decode(cargo.data.cpu().numpy().data, size) if is_delta else cargo.data[:size]
-                self._image.stage((source, number), runs, new, cargo.note["digest"])
+                self._image.stage((source, number), runs, new, cargo.note.get("digest", ""))
         self._receiver.wait()
         return {"bytes": sum(len(cargo.data) for cargo in cargos.values())}
 

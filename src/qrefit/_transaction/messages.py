@@ -8,7 +8,9 @@ import functools
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Annotated, Any, ClassVar, TypeVar, get_type_hints
+from typing import Annotated, Any, ClassVar, get_type_hints
+
+from typing_extensions import dataclass_transform
 
 from qrefit._errors import SyncError
 from qrefit._transaction.scores import MAX_STEPS, are_prompts
@@ -67,45 +69,37 @@ Place = Annotated[str | None, _one_of(None, *PLACES)]
 Objects = Annotated[list[Message], _list_of(_is_object)]
 
 
-@dataclass(frozen=True, kw_only=True)
+REQUESTS: dict[str, type["Typed"]] = {}
+STEPS: dict[str, type["Typed"]] = {}
+
+
+@dataclass_transform(kw_only_default=True, frozen_default=True)
 class Typed:
-    """A message. `op` names its kind on the wire."""
+    """A message, as a frozen dataclass. `op` names its kind on the wire, where it is a request, a step, or both."""
 
     op: ClassVar[str]
+
+    def __init_subclass__(cls, op: str = "", request: bool = False, step: bool = False) -> None:
+        dataclass(frozen=True, kw_only=True)(cls).op = op
+        if request:
+            REQUESTS[op] = cls
+        if step:
+            STEPS[op] = cls
 
     def to_dict(self) -> Message:
         return {"op": self.op, **vars(self)}
 
 
-@dataclass(frozen=True, kw_only=True)
 class Request(Typed):
     """A trainer's message. `lease` is for how long the engine's ranks may be stopped before it is refused."""
 
     lease: Annotated[float | None, _or_none(_is_seconds)] = None
 
 
-@dataclass(frozen=True, kw_only=True)
 class InAttempt(Request):
     """A request that belongs to one attempt."""
 
     attempt: Text
-
-
-T = TypeVar("T", bound=type[Typed])
-REQUESTS: dict[str, type[Typed]] = {}
-STEPS: dict[str, type[Typed]] = {}
-
-
-def message(op: str, *tables: dict[str, type[Typed]]) -> Callable[[T], T]:
-    """Lists a kind of message as a request, a step, or both."""
-
-    def register(kind: T) -> T:
-        kind.op = op
-        for table in tables:
-            table[op] = kind
-        return kind
-
-    return register
 
 
 @functools.cache
@@ -129,24 +123,19 @@ def read(fields: Mapping[str, Any], table: Mapping[str, type[Typed]]) -> Any:
     return kind(**values)
 
 
-@message("hello", REQUESTS, STEPS)
-class Hello(Request):
+class Hello(Request, op="hello", request=True, step=True):
     """Asks for the manifest, and for what each rank is."""
 
 
-@message("census", REQUESTS, STEPS)
-class Census(Request):
+class Census(Request, op="census", request=True, step=True):
     """Asks for each live tensor's address and content hash."""
 
 
-@message("usage", REQUESTS, STEPS)
-class Usage(Request):
+class Usage(Request, op="usage", request=True, step=True):
     """Asks for each rank's memory and open files."""
 
 
-@message("score", REQUESTS)
-@dataclass(frozen=True, kw_only=True)
-class Score(Request):
+class Score(Request, op="score", request=True):
     """Runs tokens as ordinary requests."""
 
     prompts: Annotated[list[list[int]], are_prompts]
@@ -154,9 +143,7 @@ class Score(Request):
     seconds: Seconds
 
 
-@message("begin", REQUESTS, STEPS)
-@dataclass(frozen=True, kw_only=True)
-class Begin(InAttempt):
+class Begin(InAttempt, op="begin", request=True, step=True):
     """Opens an attempt. `token` names the link's lanes. Without `shares`, the trainer is of the first release."""
 
     lease: Seconds
@@ -172,14 +159,11 @@ class Begin(InAttempt):
     shares: Flag = False
 
 
-@message("shares", REQUESTS, STEPS)
-class Shares(InAttempt):
+class Shares(InAttempt, op="shares", request=True, step=True):
     """Asks what each rank needs."""
 
 
-@message("open", REQUESTS, STEPS)
-@dataclass(frozen=True, kw_only=True)
-class Open(InAttempt):
+class Open(InAttempt, op="open", request=True, step=True):
     """Has each rank open the lanes that it lacks. Each source has an `address`, and the `shares` that it has parts of.
 
     With `uploads` they lead to the front end. `fresh` closes the link's earlier lanes.
@@ -192,9 +176,7 @@ class Open(InAttempt):
     uploads: Flag = False
 
 
-@message("put", REQUESTS)
-@dataclass(frozen=True, kw_only=True)
-class Put(InAttempt):
+class Put(InAttempt, op="put", request=True):
     """Leaves its payload, one parcel of a round, in the front end."""
 
     source: Count
@@ -203,9 +185,7 @@ class Put(InAttempt):
     note: Annotated[Message, _is_object]
 
 
-@message("round", REQUESTS)
-@dataclass(frozen=True, kw_only=True)
-class Round(InAttempt):
+class Round(InAttempt, op="round", request=True):
     """Says that all sources have this round ready. `at_hand` adds that taking it needs no network.
 
     `via` gives each rank, by its id, the `parent` that relays to it, and whether it has a `child`.
@@ -216,33 +196,26 @@ class Round(InAttempt):
     via: Annotated[Message | None, _or_none(_is_object)] = None
 
 
-@message("commit", REQUESTS)
-@dataclass(frozen=True, kw_only=True)
-class Commit(InAttempt):
+class Commit(InAttempt, op="commit", request=True):
     """Ends an attempt with a new version. `image` is the name by which the next delta knows this one's image."""
 
     version: Count
     image: OptionalText = None
 
 
-@message("abort", REQUESTS)
-class Abort(InAttempt):
+class Abort(InAttempt, op="abort", request=True):
     """Undoes an attempt."""
 
 
-@message("heartbeat", REQUESTS)
-class Heartbeat(InAttempt):
+class Heartbeat(InAttempt, op="heartbeat", request=True):
     """Renews an attempt's lease."""
 
 
-@message("interrupt", REQUESTS)
-class Interrupt(InAttempt):
+class Interrupt(InAttempt, op="interrupt", request=True):
     """Calls off what an attempt waits for."""
 
 
-@message("detach", REQUESTS, STEPS)
-@dataclass(frozen=True, kw_only=True)
-class Detach(Request):
+class Detach(Request, op="detach", request=True, step=True):
     """Closes a link's lanes or buffers."""
 
     token: Text
@@ -251,9 +224,7 @@ class Detach(Request):
 # What only a trainer of the first release sends. It is one source of whole tensors.
 
 
-@message("attach", REQUESTS, STEPS)
-@dataclass(frozen=True, kw_only=True)
-class Attach(Request):
+class Attach(Request, op="attach", request=True, step=True):
     """Opens two shared buffers."""
 
     kind: Annotated[str, _one_of("cuda", "shm")]
@@ -262,9 +233,7 @@ class Attach(Request):
     handles: Annotated[list[str], lambda value: _list_of(_is_text)(value) and len(value) == 2]
 
 
-@message("join", REQUESTS, STEPS)
-@dataclass(frozen=True, kw_only=True)
-class Join(Request):
+class Join(Request, op="join", request=True, step=True):
     """Joins a broadcast group. The coordinator adds the `ids` of its ranks, in their order."""
 
     token: Text
@@ -278,16 +247,13 @@ class Join(Request):
     ids: list[str] | None = None
 
 
-@message("receive", REQUESTS, STEPS)
-@dataclass(frozen=True, kw_only=True)
-class Receive(Request):
+class Receive(Request, op="receive", request=True, step=True):
     """Takes part in one broadcast."""
 
     token: Text
     nbytes: Count
 
 
-@dataclass(frozen=True, kw_only=True)
 class Pushed(InAttempt):
     """Bytes in a buffer of `token`, or in the payload. For a payload, the coordinator adds its key in the depot."""
 
@@ -297,18 +263,14 @@ class Pushed(InAttempt):
     upload: Message | None = None
 
 
-@message("bucket", REQUESTS, STEPS)
-@dataclass(frozen=True, kw_only=True)
-class Bucket(Pushed):
+class Bucket(Pushed, op="bucket", request=True, step=True):
     """Runs of whole members."""
 
     number: Count
     runs: Annotated[list[Any], _list_of(lambda run: isinstance(run, (list, tuple)))]
 
 
-@message("chunk", REQUESTS, STEPS)
-@dataclass(frozen=True, kw_only=True)
-class Chunk(Pushed):
+class Chunk(Pushed, op="chunk", request=True, step=True):
     """The next stretch of the whole image: its bytes, or with `base` a delta."""
 
     start: Count
@@ -318,7 +280,6 @@ class Chunk(Pushed):
 # What only the coordinator sends.
 
 
-@dataclass(frozen=True, kw_only=True)
 class Pull(Typed):
     """A step on a round's parcels. The first of an attempt sets the rank's lanes going."""
 
@@ -330,88 +291,69 @@ class Pull(Typed):
     via: Message | None
 
 
-@message("arrive", STEPS)
-class Arrive(Pull):
+class Arrive(Pull, op="arrive", step=True):
     """Asks whether they have all come. It does not wait."""
 
 
-@message("rebuild", STEPS)
-class Rebuild(Pull):
+class Rebuild(Pull, op="rebuild", step=True):
     """Rebuilds, or verifies, the layers that they complete."""
 
 
-@message("stage", STEPS)
-class Stage(Pull):
+class Stage(Pull, op="stage", step=True):
     """Puts them in the rank's image."""
 
 
-@message("depot", STEPS)
-@dataclass(frozen=True, kw_only=True)
-class OpenDepot(Typed):
+class OpenDepot(Typed, op="depot", step=True):
     """Opens the lane for the payloads of `Pushed` messages."""
 
     address: Message
 
 
-@message("image", STEPS)
-@dataclass(frozen=True, kw_only=True)
-class OnImage(Typed):
+class OnImage(Typed, op="image", step=True):
     """Calls `action` on the rank's image, or makes or drops one."""
 
     action: str
     arguments: Message
 
 
-@message("vote", STEPS)
-@dataclass(frozen=True, kw_only=True)
-class Vote(Typed):
+class Vote(Typed, op="vote", step=True):
     """Fails unless the rank has all of the new weights."""
 
     verify: bool
     staged: bool
 
 
-@message("roll_back", STEPS)
-@dataclass(frozen=True, kw_only=True)
-class RollBack(Typed):
+class RollBack(Typed, op="roll_back", step=True):
     """Restores live storage, from the rollback copy or from the image."""
 
     from_image: bool
 
 
-@message("end", STEPS)
-class End(Typed):
+class End(Typed, op="end", step=True):
     """Frees what an attempt has used."""
 
 
-@message("describe", STEPS)
-class Describe(Typed):
+class Describe(Typed, op="describe", step=True):
     """Asks for the manifest."""
 
 
-@message("pulse", STEPS)
-class Pulse(Typed):
+class Pulse(Typed, op="pulse", step=True):
     """Starts the rank's signs of life."""
 
 
-@message("sleep", STEPS)
-class Sleep(Typed):
+class Sleep(Typed, op="sleep", step=True):
     """Saves what no sync would write again."""
 
 
-@message("wake", STEPS)
-class Wake(Typed):
+class Wake(Typed, op="wake", step=True):
     """Restores what `Sleep` saved."""
 
 
-@message("suspend", STEPS)
-class Suspend(Typed):
+class Suspend(Typed, op="suspend", step=True):
     """Stops the scheduler, in an engine whose ranks each have one."""
 
 
-@message("proceed", STEPS)
-@dataclass(frozen=True, kw_only=True)
-class Continue(Typed):
+class Continue(Typed, op="proceed", step=True):
     """Tells such a scheduler the version, and lets it `run` again."""
 
     version: int | None

@@ -161,7 +161,7 @@ class Rank:
     def _rebuild(self, number: int, cargos: dict[int, Cargo]) -> Message:
         parcels = []
         for source, cargo in cargos.items():
-            told = cargo.note["runs"], len(cargo.data)
+            told = cargo.note.get("runs"), len(cargo.data)
             if self._runs.get((source, number), (None,))[0] != told:
                 self._runs[source, number] = told, read_runs(self.receiver.manifest.entries, *told)
             parcels.append(Parcel(self._runs[source, number][1], cargo.data))

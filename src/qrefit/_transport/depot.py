@@ -12,9 +12,8 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-from qrefit._transport.giver import Cargo, Giver
+from qrefit._transport.giver import Cargo, Giver, Shelf
 from qrefit._transport.memory import SharedMemory
-from qrefit._transport.shelf import Shelf
 from qrefit._transport.wire import Message, Payload
 
 _log = logging.getLogger("qrefit")

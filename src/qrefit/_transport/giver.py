@@ -14,9 +14,9 @@ import socket
 import threading
 import time
 import weakref
-from collections.abc import Callable
+from collections import deque
+from collections.abc import Callable, Hashable, Sequence
 from pathlib import Path
-from typing import Protocol
 
 import torch
 
@@ -26,29 +26,83 @@ from qrefit._transport.control import TICK, Control, address_towards, describe, 
 from qrefit._transport.lending import Lender
 from qrefit._transport.wire import MAX_MESSAGE_BYTES, Message
 
-__all__ = ["Cargo", "Giver", "Refused", "Stock", "address_towards", "local_giver"]
+__all__ = ["Cargo", "Giver", "Refused", "Shelf", "address_towards", "local_giver"]
 
 _GREETING_BYTES = 1024
 _PROBE_BYTES = 64
 _CLOSE_SECONDS = 1
+_REMEMBERED_ATTEMPTS = 64
+# Makes the cargo for a request. The second argument is the kind of memory that the lane can borrow.
+Maker = Callable[[Message, str | None], Cargo]
 _GIVERS: "weakref.WeakValueDictionary[tuple[int, str], Giver]" = weakref.WeakValueDictionary()
 
 
 class Refused(OSError):
-    """A stock's answer to a request that it will not serve. The lane stays usable."""
+    """A shelf's answer to a request that it will not serve. The lane stays usable."""
 
 
-class Stock(Protocol):
-    """What a giver gives from. Each lane asks from a thread of its own."""
+class Shelf:
+    """Where a giver's parcels wait for their lanes. A request names its `attempt`, and gets nothing once that ends.
+
+    Within an attempt, a parcel is known by the request's values of `fields`. An `alive` shelf tells those who wait so.
+    """
+
+    def __init__(self, fields: Sequence[str], *, alive: bool) -> None:
+        self._fields, self._alive = ("attempt", *fields), alive
+        self._makers: dict[tuple[Hashable, ...], Maker] = {}
+        self._asked: set[tuple[Hashable, ...]] = set()
+        self._ended: deque[str] = deque(maxlen=_REMEMBERED_ATTEMPTS)
+        self._changed = threading.Condition()
+
+    def _key(self, request: Message) -> tuple[Hashable, ...]:
+        return tuple(request.get(field) for field in self._fields)
+
+    def put(self, request: Message, make: Maker) -> None:
+        with self._changed:
+            if request["attempt"] not in self._ended:
+                self._makers[self._key(request)] = make
+                self._changed.notify_all()
+
+    def remove(self, request: Message) -> None:
+        """For a parcel whose memory is about to be used again. Whoever asks for it is refused."""
+        self.put(request, _gone)
+
+    def end(self, attempt: str) -> None:
+        with self._changed:
+            if attempt not in self._ended:
+                self._ended.append(attempt)
+            self._makers = {key: make for key, make in self._makers.items() if key[0] != attempt}
+            self._asked = {key for key in self._asked if key[0] != attempt}
+            self._changed.notify_all()
+
+    def await_request(self, request: Message, timeout: float) -> bool:
+        """Whether a lane has asked for this, or its attempt has ended, within `timeout`."""
+        key = self._key(request)
+        with self._changed:
+            return self._changed.wait_for(lambda: key in self._asked or key[0] in self._ended, timeout)
 
     def get(self, request: Message, lends: str | None, timeout: float) -> Cargo | None:
-        """The cargo, or None if it is not there within `timeout`. `lends` is the lane's kind if it needs no copy.
+        """The cargo, or None if it is not there within `timeout`. Each lane asks from a thread of its own.
 
         GPU work that writes the cargo must be finished, or queued on the calling thread's current stream.
         """
+        key = self._key(request)
+        with self._changed:
+            if key not in self._asked and key[0] not in self._ended:
+                self._asked.add(key)
+                self._changed.notify_all()
+            self._changed.wait_for(lambda: key in self._makers or key[0] in self._ended, timeout)
+            if key[0] in self._ended:
+                raise Refused("the attempt has ended")
+            make = self._makers.get(key)
+        return None if make is None else make(request, lends)
 
     def is_alive(self) -> bool:
-        """Whether a lane that waits should be told to go on waiting."""
+        return self._alive
+
+
+def _gone(request: Message, lends: str | None) -> Cargo:
+    raise Refused("that round is no longer held")
 
 
 def local_giver(address: Message) -> "Giver | None":
@@ -57,10 +111,10 @@ def local_giver(address: Message) -> "Giver | None":
 
 
 class Giver:
-    """Serves a stock to the lanes that know its address."""
+    """Serves a shelf to the lanes that know its address."""
 
-    def __init__(self, stock: Stock, lease: float, device: torch.device) -> None:
-        self._stock, self._lease, self._device = stock, lease, movers.with_index(device)
+    def __init__(self, shelf: Shelf, lease: float, device: torch.device) -> None:
+        self._shelf, self._lease, self._device = shelf, lease, movers.with_index(device)
         self._secret, self._lock, self.closed = secrets.token_hex(16), threading.Lock(), False
         self._listeners: dict[str, socket.socket] = {}  # By Unix address, or by host.
         self._name = f"qrefit-{secrets.token_hex(16)}"
@@ -111,16 +165,16 @@ class Giver:
             thread.join(max(0, deadline - time.monotonic()))
 
     def fetch(self, request: Message, lends: str | None, waiting: Callable[[bool], None]) -> Cargo:
-        """Asks the stock until it has the cargo. In between, `waiting` learns whether it is alive, and may raise."""
+        """Asks the shelf until it has the cargo. In between, `waiting` learns whether it is alive, and may raise."""
         while not self.closed:
-            if (cargo := self._stock.get(request, lends, min(TICK, self._lease / 8))) is not None:
+            if (cargo := self._shelf.get(request, lends, min(TICK, self._lease / 8))) is not None:
                 if cargo.data.dtype != torch.uint8 or cargo.data.ndim != 1 or not cargo.data.is_contiguous():
                     raise OSError("a cargo's data must be flat, contiguous uint8")
                 if cargo.data.is_cuda and cargo.filling is None:
                     torch.cuda.current_stream(cargo.data.device).synchronize()
                 return cargo
-            waiting(self._stock.is_alive())
-            time.sleep(0.001)  # A stock may answer without waiting.
+            waiting(self._shelf.is_alive())
+            time.sleep(0.001)  # A shelf may answer without waiting.
         raise OSError("the giver was closed")
 
     def _listen(self, name: str, listen: Callable[[str], socket.socket]) -> None:

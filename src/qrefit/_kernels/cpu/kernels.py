@@ -21,7 +21,7 @@ from qrefit._kernels.cpu.elements import (
     store_values,
 )
 from qrefit._kernels.cpu.vectors import F32, I8, I16, I32, I64, Value, fold, repeat
-from qrefit._kernels.steps import Step
+from qrefit._kernels.jobs import Step
 
 FLAT_TILE = 8192
 SCRATCH_ROW = FLAT_TILE // 16 * 4  # Bytes: one word for each block of a tile.

@@ -12,8 +12,7 @@ import torch
 
 from qrefit._kernels.cpu import compiler, kernels
 from qrefit._kernels.cpu.elements import INFINITY
-from qrefit._kernels.runs import Run
-from qrefit._kernels.steps import Step
+from qrefit._kernels.jobs import Run, Step
 
 TASK_ELEMENTS = 1 << 20  # About 0.3 ms, against 0.05 ms to wake a thread.
 COPY_ELEMENTS = 1 << 23  # Of strided matrices, made contiguous at a time.
@@ -37,8 +36,8 @@ def launch(step: Step, runs: Sequence[Run], device: torch.device, fault: torch.T
     works, tasks = [], []
     for run in runs:
         addresses = run.addresses()
-        kernel = _kernel(step, run.dtype, kernels.lanes_for(step, run.rows, run.cols))
-        peaks = np.empty((len(addresses), kernels.tiles_for(step, run.rows, run.cols)), np.int32)
+        kernel, tiles = _kernel_and_tiles(step, run.dtype, run.rows, run.cols)
+        peaks = np.empty((len(addresses), tiles), np.int32)
         works.append(work := _Work(kernel, run, addresses, peaks))
         if run.contiguous:
             tasks += _tasks(work, 0, len(addresses))
@@ -52,6 +51,11 @@ def launch(step: Step, runs: Sequence[Run], device: torch.device, fault: torch.T
             np.maximum(slots, work.peaks.max(axis=1), out=slots)
         elif fault is not None and work.peaks.max() >= INFINITY:
             fault.clamp_(max=work.run.tag + int(np.argmax(work.peaks.max(axis=1) >= INFINITY)))
+
+
+@functools.lru_cache(maxsize=1024)
+def _kernel_and_tiles(step: Step, source: torch.dtype, rows: int, cols: int) -> tuple[Callable[..., None], int]:
+    return _kernel(step, source, kernels.lanes_for(step, rows, cols)), kernels.tiles_for(step, rows, cols)
 
 
 @functools.cache

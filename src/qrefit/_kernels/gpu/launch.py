@@ -11,8 +11,7 @@ from triton.runtime import driver
 
 from qrefit._kernels.gpu.kernels import process
 from qrefit._kernels.gpu.tiles import RECORD
-from qrefit._kernels.runs import Run
-from qrefit._kernels.steps import Step
+from qrefit._kernels.jobs import Run, Step
 
 TYPES = {
     torch.bfloat16: tl.bfloat16,

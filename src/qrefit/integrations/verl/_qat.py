@@ -11,8 +11,7 @@ from qrefit._qat import enable_qat, megatron
 from qrefit._qat.megatron.internals import chunks_of, unwrapped
 from qrefit._qat.switch import suspended
 from qrefit._weights import model_of
-from qrefit._weights.handover import Handover
-from qrefit._weights.scales import OWNER, STATE_KEY, is_state
+from qrefit._weights.scales import OWNER, STATE_KEY, Handover, is_state
 from qrefit.integrations.verl import _internals
 from qrefit.integrations.verl._config import recipe_of
 
