@@ -182,7 +182,8 @@ class Result:
     held: int
 
     def __str__(self):
-        lanes = ", ".join(f"{count} {kind}" for kind, count in sorted(Counter(self.report.lanes.values()).items()))
+        kinds = Counter(kind for lanes in self.report.lanes for kind, sources in lanes.items() for _ in sources)
+        lanes = ", ".join(f"{count} {kind}" for kind, count in sorted(kinds.items()))
         return f"{self.seconds:.2f} s, lanes: {lanes}"
 
 
@@ -307,7 +308,7 @@ class Bench:
     def route(self, case, trainers, url, lanes, warns=False):
         result = self.sync(trainers, [url], repeats=1)
         warned = any("over HTTP" in text for text in result.warned)
-        met = set(result.report.lanes.values()) == lanes and (warned if warns else not result.warned)
+        met = set().union(*result.report.lanes) == lanes and (warned if warns else not result.warned)
         figure = f"{result}, {'a warning' if result.warned else 'no warning'}"
         self.row(f"`auto`: {case}", figure, " and ".join(sorted(lanes)) + ", with a warning" * warns, met)
 

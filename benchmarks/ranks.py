@@ -80,7 +80,7 @@ def train(rank, ranks, port, url, case, folder, options):
         result, report = measure_sync(link, weights), link.sync(weights)
         figures = {"seconds": result.seconds, "spread": result.spread, "pause": result.pause_seconds}
         figures |= {"phases": result.phases, "bytes": report.bytes_sent, "by_rank": report.bytes_by_rank}
-        figures |= {"lanes": sorted(set(report.lanes.values())), "differing": link.verify(weights)}
+        figures |= {"lanes": sorted(set().union(*report.lanes)), "differing": link.verify(weights)}
         if checks:
             figures["k3"] = link.check(weights).k3
     if rank == 0:

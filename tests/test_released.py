@@ -2,6 +2,7 @@
 
 import dataclasses
 import inspect
+import json
 import pkgutil
 
 import pytest
@@ -10,6 +11,7 @@ import typer
 
 import qrefit
 from qrefit._cli import app
+from tests import refit
 
 CALLS = {
     "EmbeddedEngine": "model_id_or_folder, recipe, *, device=None",
@@ -83,3 +85,9 @@ def test_attributes_and_errors_stay():
     assert hasattr(qrefit.Link, "recipe") and hasattr(qrefit.EmbeddedEngine, "version")
     for error in (qrefit.EngineBlocked, qrefit.RecipeError, qrefit.SyncError):
         assert issubclass(error, qrefit.QrefitError)
+
+
+def test_a_report_can_be_logged_as_json():
+    with qrefit.connect(refit.engine()) as link:
+        report = link.sync(refit.weights(1))
+    assert json.loads(json.dumps(dataclasses.asdict(report)))["bytes_sent"] == report.bytes_sent

@@ -49,7 +49,7 @@ def _over(rank, transport, options):
 @pytest.mark.parametrize("options", [{"bucket_bytes": 30_000}, {"delta": True}])
 @pytest.mark.parametrize(("transport", "lane"), [("auto", "shm"), ("bytes",) * 2, ("broadcast", "gloo"), ("nixl",) * 2])
 def test_every_rank_sends_its_own_tiles_on_every_transport(pool, transport, lane, options):
-    assert pool.run(_over, transport, options) == [{(source, 0): lane for source in range(4)}] * 4
+    assert pool.run(_over, transport, options) == [({lane: (0, 1, 2, 3)},)] * 4
 
 
 def _several_engines(rank):

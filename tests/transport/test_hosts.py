@@ -109,7 +109,7 @@ def test_blocked_ports_leave_http(hosts, start):
     with hosts[0].ignoring(hosts[1], PORT):
         trainer, _ = connected(start, hosts[:2], lease_seconds=4)
         [(report, warned)] = call([trainer], "sync")
-        assert report.lanes == {(0, 0): "bytes"} and "weights go over HTTP" in warned[0]
+        assert report.lanes == ({"bytes": (0,)},) and "weights go over HTTP" in warned[0]
         assert call([trainer], "verify") == [[]]
 
 
@@ -122,7 +122,7 @@ def test_uploads_reach_a_rank_on_the_front_ends_host_and_one_on_another(hosts, s
     assert ours[2].poll(stops.PATIENCE)
     call([trainer], "connect", ours[2].recv(), {"transport": "bytes"})
     [(report, _)] = call([trainer], "sync")
-    assert report.lanes == {(0, 0): "bytes", (0, 1): "bytes"} and call([trainer], "verify") == [[]]
+    assert report.lanes == ({"bytes": (0,)},) * 2 and call([trainer], "verify") == [[]]
 
 
 def test_a_rank_gives_up_on_an_upload_that_never_comes():
@@ -176,4 +176,4 @@ def test_an_engine_at_localhost_where_a_hosts_own_name_is_loopback(hosts, start,
     for trainer in trainers:
         trainer.result()
     report, _ = call(trainers, "sync")[0]
-    assert report.lanes == {(0, 0): "gloo", (1, 0): "gloo"} and call(trainers, "verify") == [[], []]
+    assert report.lanes == ({"gloo": (0, 1)},) and call(trainers, "verify") == [[], []]

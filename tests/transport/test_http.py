@@ -91,7 +91,7 @@ def test_shared_memory_that_fails_is_announced_or_refused(server, monkeypatch):
 def test_every_transport_carries_every_kind_of_sync(server, transport, lane, mode):
     with qrefit.connect(server.url, transport=transport, bucket_bytes=300_000, **mode) as link:
         first, second = (link.sync(refit.weights(1)) for _ in range(2))
-        assert (first.transport, first.lanes) == (transport, {(0, 0): lane}) and serves(server.engine, 1)
+        assert (first.transport, first.lanes) == (transport, ({lane: (0,)},)) and serves(server.engine, 1)
         assert first.bytes_by_rank == (first.bytes_sent,) and (second.bytes_sent < 10_000) == bool(mode)
         assert link.verify(refit.weights(1)) == []
 

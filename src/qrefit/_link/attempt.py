@@ -16,11 +16,10 @@ from qrefit._link.options import Options
 from qrefit._link.outlet import HOST_BUCKET_BYTES, Outlet
 from qrefit._link.replica import Replica, result_of, serving
 from qrefit._link.report import SyncReport
-from qrefit._link.routes import Routes
+from qrefit._link.routes import AT_HAND, Routes
 from qrefit._sender import Source
 from qrefit._sharded.ranks import Halted, Ranks
 from qrefit._transaction import messages as m
-from qrefit._transport.lane import IN_MEMORY
 from qrefit._transport.memory import SharedMemory
 from qrefit._weights.scales import Handover
 
@@ -135,7 +134,7 @@ class Attempt:
         routes, posted = self._parts.routes, []
         for replica in self._standing():
             base = replica.replies["begin"]["base"] if self._begin.image else None
-            at_hand = base is None and {*routes.kinds(replica).values()} <= {*IN_MEMORY, "bytes"}
+            at_hand = base is None and all(kind in AT_HAND for lanes in routes.lanes_of(replica) for kind in lanes)
             via = None if number else routes.via.get(replica.key)
             posted.append(replica.post_round(m.Round(attempt=self.id, number=number, at_hand=at_hand, via=via), base))
         self._rounds.append(posted)
@@ -235,7 +234,7 @@ class Attempt:
             commit, received = replica.replies["commit"], tuple(replica.received)
             sent = min(self._nbytes, sum(received)) if self._begin.image else self._nbytes
             outcome = commit["committed"], seconds, commit["pause_seconds"], sent
-            rollback, lanes = replica.replies["begin"]["rollback"], self._parts.routes.kinds(replica)
+            rollback, lanes = replica.replies["begin"]["rollback"], self._parts.routes.lanes_of(replica)
             reports.append(SyncReport(*outcome, phases, "", rollback, received, lanes))
         return combined(reports)
 
@@ -282,18 +281,14 @@ class Attempt:
 
 def combined(reports: Sequence[SyncReport]) -> SyncReport:
     """One report on the engines of several."""
-    received: list[int] = []
-    lanes: dict[tuple[int, int], str] = {}
-    for report in reports:
-        lanes |= {(source, len(received) + rank): kind for (source, rank), kind in report.lanes.items()}
-        received += report.bytes_by_rank
-    kinds = set(lanes.values())
+    lanes = tuple(each for report in reports for each in report.lanes)
+    kinds = {kind for each in lanes for kind in each}
     return replace(
         max(reports, key=lambda report: report.seconds),
         pause_seconds=max(report.pause_seconds for report in reports),
         bytes_sent=max(report.bytes_sent for report in reports),
         transport=next((name for kind, name in _TRANSPORTS.items() if kind in kinds), "local"),
-        bytes_by_rank=tuple(received),
+        bytes_by_rank=tuple(size for report in reports for size in report.bytes_by_rank),
         lanes=lanes,
     )
 

@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass, field
 
+Lanes = dict[str, tuple[int, ...]]
+
 
 @dataclass(frozen=True)
 class SyncReport:
@@ -17,7 +19,7 @@ class SyncReport:
         transport: The slowest way by which weights moved: `local`, `cuda`, `shm`, `nixl`, `broadcast` or `bytes`.
         rollback: Where the previous weights were kept: `gpu`, `host`, `image`, or None.
         bytes_by_rank: What each engine rank received. The ranks of each engine follow those of the one before.
-        lanes: For each pair of a trainer rank and an engine rank, counted so, what carried its bytes. The names are
+        lanes: For each of those ranks, the trainer ranks that it pulled from, by what carried the bytes. The names are
             those of `transport`, but `broadcast` is `nccl` or `gloo`.
     """
 
@@ -29,4 +31,4 @@ class SyncReport:
     transport: str
     rollback: str | None
     bytes_by_rank: tuple[int, ...] = ()
-    lanes: dict[tuple[int, int], str] = field(default_factory=dict, repr=False)
+    lanes: tuple[Lanes, ...] = field(default=(), repr=False)

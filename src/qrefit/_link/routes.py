@@ -6,7 +6,7 @@ import warnings
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 import torch
@@ -14,6 +14,7 @@ import torch
 from qrefit._link.options import Options
 from qrefit._link.outlet import GPU_BUCKET_BYTES, HOST_BUCKET_BYTES, Outlet
 from qrefit._link.replica import Replica
+from qrefit._link.report import Lanes
 from qrefit._sender import Source
 from qrefit._sharded.ranks import Ranks
 from qrefit._transaction import messages as m
@@ -30,6 +31,7 @@ _ALLOWED: dict[str, Sequence[str]] = {
     "broadcast": ("nccl", "gloo"),
     "bytes": (),
 }
+AT_HAND = (*IN_MEMORY, "bytes")  # The kinds whose bytes need no network once a round is due.
 # A collective call: sends each of this rank's engines its request, and waits for the replies.
 Ask = Callable[[Mapping[Replica, m.InAttempt]], None]
 
@@ -42,7 +44,7 @@ class Table:
     shares: list[str]
     on_gpu: bool
     relays: list[Message | None]
-    kinds: dict[tuple[int, int], str] = field(default_factory=dict)  # By trainer rank and engine rank.
+    lanes: list[Lanes]
 
 
 class Begun(NamedTuple):
@@ -132,7 +134,10 @@ class Routes:
             return None
         reason = None
         for number, rank in enumerate(replica.replies["open"]["ranks"]):
-            table.kinds |= {(source, number): kind for source, kind in rank["lanes"]}
+            pairs = sorted(rank["lanes"])
+            lanes = {kind: tuple(source for source, its in pairs if its == kind) for kind in {its for _, its in pairs}}
+            # Equal ones are one object, so that they travel once among the trainer's ranks.
+            table.lanes[number] = next((each for each in table.lanes if each == lanes), lanes)
             table.relays[number] = rank["relay"]
             reason = next((why for _, why in rank["failed"]), reason)
             for kind, why in rank["skipped"].items():
@@ -163,9 +168,8 @@ class Routes:
                 table = tables[replica]
                 if why := self._note(replica, table):
                     replica.error = f"The engine's ranks do not reach its own front end: {why}."
-                pairs = {
-                    (source, table.shares[rank]) for (source, rank), kind in table.kinds.items() if kind == "bytes"
-                }
+                by_rank = zip(table.shares, table.lanes, strict=True)
+                pairs = {(source, share) for share, its in by_rank for source in its.get("bytes", ())}
                 lease, cpu = self._options.lease_seconds, torch.device("cpu")
                 lanes = {source: Lane(sources[source]["address"], KINDS, cpu, lease) for source in dict(pairs)}
                 replica.uploads = [(source, share, lanes[source]) for source, share in sorted(pairs)]
@@ -181,28 +185,25 @@ class Routes:
         for engine in begun:
             if (table := self._tables.get(engine.key)) is None or not any(table.relays):
                 continue
-            far: dict[int, set[int]] = {}
-            for (source, rank), kind in table.kinds.items():
-                if kind not in (*IN_MEMORY, "bytes"):
-                    far.setdefault(rank, set()).add(source)
-            for rank, sources in far.items():
-                if (relay := table.relays[rank]) is not None:
-                    same = table.shares[rank], engine.base if self._options.delta else None, frozenset(sources)
-                    chains.setdefault(same, []).append((engine.key, table.ids[rank], relay))
+            for rank_id, share, relay, lanes in zip(table.ids, table.shares, table.relays, table.lanes, strict=True):
+                far = frozenset().union(*(sources for kind, sources in lanes.items() if kind not in AT_HAND))
+                if far and relay is not None:
+                    same = share, engine.base if self._options.delta else None, far
+                    chains.setdefault(same, []).append((engine.key, rank_id, relay))
         self.via = {}
         for chain in chains.values():
             for place, (key, rank_id, _) in enumerate(chain):
                 parent = chain[place - 1][2] if place else None
                 self.via.setdefault(key, {})[rank_id] = {"parent": parent, "child": place + 1 < len(chain)}
 
-    def kinds(self, replica: Replica) -> dict[tuple[int, int], str]:
-        return self._tables[replica.key].kinds
+    def lanes_of(self, replica: Replica) -> tuple[Lanes, ...]:
+        return tuple(self._tables[replica.key].lanes)
 
-    def _lanes(self) -> Iterable[tuple[int, str, bool]]:
-        """Each lane's trainer rank and kind, and whether it leads from a GPU to a GPU."""
+    def _lanes(self) -> Iterable[tuple[tuple[int, ...], str, bool]]:
+        """An engine rank's lanes of one kind: their trainer ranks, the kind, and whether they lead from GPU to GPU."""
         for table in self._tables.values():
-            for (source, _), kind in table.kinds.items():
-                yield source, kind, table.on_gpu and kind in ("local", "cuda", "nccl", "nixl")
+            for kind, sources in (pair for lanes in table.lanes for pair in lanes.items()):
+                yield sources, kind, table.on_gpu and kind in ("local", "cuda", "nccl", "nixl")
 
     def bucket_bytes(self) -> int:
         """The same on all ranks."""
@@ -211,7 +212,7 @@ class Routes:
 
     def memory(self) -> tuple[Literal["cuda", "shm", "plain"], bool]:
         """The kind of memory that suits this rank's buckets, and whether it is on the GPU."""
-        own = {(kind, on_gpu) for source, kind, on_gpu in self._lanes() if source == self._ranks.rank}
+        own = {(kind, on_gpu) for sources, kind, on_gpu in self._lanes() if self._ranks.rank in sources}
         kinds = {kind for kind, _ in own}
         if "cuda" in kinds:
             return "cuda", True
@@ -221,7 +222,8 @@ class Routes:
 def _new_table(replica: Replica) -> Table:
     reply = replica.replies["shares"]
     replica.close_uploads()
-    return Table(reply["ids"], reply["shares"], replica.device_type == "cuda", [None] * len(reply["ids"]))
+    count = len(reply["ids"])
+    return Table(reply["ids"], reply["shares"], replica.device_type == "cuda", [None] * count, [{}] * count)
 
 
 def _addresses_towards(hosts: Iterable[str]) -> list[str]:
