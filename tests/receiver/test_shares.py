@@ -2,6 +2,7 @@
 
 import itertools
 import random
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -24,6 +25,8 @@ from qrefit._plan.boxes import (
     whole_need,
 )
 from qrefit._receiver import Blank, Receiver, probe_parts
+from qrefit._receiver.trace import without_pools
+from qrefit._transport.threads import in_background
 from qrefit.engines._embedded.loader import EmbeddedDialect
 from tests.live import differing, live_bytes
 
@@ -404,3 +407,19 @@ def test_rebuild_and_roll_back_take_the_share_from_parcels():
     assert equals_a_cold_load(engine, ScatteredExperts, entries, [old[0], new[1]])
     assert receiver.roll_back([parcel(entries, old, [each]) for each in boxes])
     assert equals_a_cold_load(engine, ScatteredExperts, entries, old)
+
+
+def test_traces_that_overlap_leave_thread_pools_as_they_were():
+    submit, inside, first_has_left = ThreadPoolExecutor.submit, threading.Event(), threading.Event()
+
+    def second():
+        with without_pools(), ThreadPoolExecutor(1) as pool:
+            inside.set()
+            first_has_left.wait()
+            return pool.submit(threading.get_ident).result() == threading.get_ident()
+
+    with without_pools():
+        ran_at_once = in_background("second", second)
+        inside.wait()
+    first_has_left.set()
+    assert ran_at_once.result() and ThreadPoolExecutor.submit is submit

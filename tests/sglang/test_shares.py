@@ -89,6 +89,7 @@ def _case(family, recipe, ep_size=1, capability=None, moe="auto", marks=pytest.m
         _case("qwen3_moe", Recipe(moe="mxfp4"), 2),
         _case("deepseek_v3", Recipe()),
         _case("qwen3_moe", Recipe("fp8", "fp8"), 1, HOPPER),
+        _case("qwen3_moe", Recipe("mxfp8", "mxfp8"), 1, HOPPER, marks=()),  # Its scales are widened to float32.
         _case("one_kv_head", Recipe()),
         _case("qwen3_moe", Recipe("mxfp8", "mxfp8"), 2, BLACKWELL, TRTLLM),
         _case("qwen3_moe", Recipe("nvfp4", "nvfp4"), 1, BLACKWELL, CUTLASS),

@@ -48,11 +48,11 @@ def _stacks(entry: Entry, dialect: Dialect, layer: str) -> dict[str, _Stack]:
         sizes, units = [entry.count, *part.shape], [1] * (1 + len(part.shape))
         if entry.format and part.name == "data":
             units[1:] = FORMATS[entry.format].data_shape(*block_of(entry)[1:])
-        sizes[-1] *= part.dtype.itemsize
-        units[-1] *= part.dtype.itemsize
         sample = torch.zeros([1] * len(sizes), dtype=part.dtype, device="cpu")
-        for name in dialect.spell_part(entry, part.name, sample):
-            stacks[name.removeprefix(layer)] = _Stack(part.name, tuple(sizes), tuple(units))
+        for name, spelled in dialect.spell_part(entry, part.name, sample).items():
+            width = spelled.element_size()  # A dialect may widen a part, such as E8M0 scales to float32.
+            in_bytes = ((*each[:-1], each[-1] * width) for each in (sizes, units))
+            stacks[name.removeprefix(layer)] = _Stack(part.name, *in_bytes)
     return stacks
 
 
@@ -92,6 +92,8 @@ def _walk(copy: Copy, stack: _Stack) -> tuple[list[_Step], list[np.ndarray]]:
     The last step is through the bytes of one element.
     """
     size = copy.source.dtype.itemsize
+    if copy.source.offset >= math.prod(stack.sizes):
+        raise _Irregular
     steps = []
     for length, stride, target in zip(copy.shape, copy.source.stride, copy.target.stride, strict=True):
         steps += _steps(length, stride * size, target, stack.sizes)

@@ -123,23 +123,39 @@ class Marking(Watch):
         return len(raw) >= 4 and int(raw[0]) == cls._MARK and bool((raw == cls._MARK).all())
 
 
-@contextmanager
-def without_pools() -> Iterator[None]:
-    """Has this thread do at once what it submits to a thread pool, where a trace would not see it."""
-    submit, thread = ThreadPoolExecutor.submit, threading.current_thread()
+class _PoolBypass:
+    """Has the threads that are within `without_pools` do at once what they submit to any thread pool.
 
-    def run_here(pool: ThreadPoolExecutor, function: Any, /, *args: Any, **kwargs: Any) -> Future[Any]:
-        if threading.current_thread() is not thread:
-            return submit(pool, function, *args, **kwargs)
-        future: Future[Any] = Future()
-        future.set_result(function(*args, **kwargs))
-        return future
+    Several engines of one process may trace at once, so the first to come replaces `submit`, and the last puts it back.
+    """
 
-    ThreadPoolExecutor.submit = run_here  # type: ignore[method-assign, assignment]
-    try:
-        yield
-    finally:
-        ThreadPoolExecutor.submit = submit  # type: ignore[method-assign]
+    def __init__(self) -> None:
+        self._threads: set[int] = set()
+        self._lock, self._submit = threading.Lock(), ThreadPoolExecutor.submit
+
+    @contextmanager
+    def __call__(self) -> Iterator[None]:
+        def submit(pool: ThreadPoolExecutor, function: Any, /, *args: Any, **kwargs: Any) -> Future[Any]:
+            if threading.get_ident() not in self._threads:
+                return self._submit(pool, function, *args, **kwargs)
+            future: Future[Any] = Future()
+            future.set_result(function(*args, **kwargs))
+            return future
+
+        with self._lock:
+            if not self._threads:
+                self._submit, ThreadPoolExecutor.submit = ThreadPoolExecutor.submit, submit  # type: ignore[method-assign, assignment]
+            self._threads.add(threading.get_ident())
+        try:
+            yield
+        finally:
+            with self._lock:
+                self._threads.remove(threading.get_ident())
+                if not self._threads:
+                    ThreadPoolExecutor.submit = self._submit  # type: ignore[method-assign]
+
+
+without_pools = _PoolBypass()  # A trace would not see what a loader does in a pool.
 
 
 class _Temporary(NamedTuple):
