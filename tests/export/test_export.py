@@ -107,8 +107,8 @@ def spoilt(shape, value):
     ("weights", "message"),
     [
         ([(STACK, spoilt((3, 64, 32), torch.nan))], r"experts\.2\.up_proj\.weight holds NaN"),
-        ([(Q, torch.ones(4, 32)), (Q.replace("q_", "k_"), spoilt((4, 32), torch.inf))], r"k_proj\.weight holds inf"),
-        ([("model.norm.weight", spoilt(4, -torch.inf))], r"model\.norm\.weight holds infinity"),
+        ([(Q, torch.ones(4, 32)), (Q.replace("q_", "k_"), spoilt((4, 32), torch.inf))], r"k_proj\.weight holds NaN"),
+        ([("model.norm.weight", spoilt(4, -torch.inf))], r"model\.norm\.weight holds NaN or infinity"),
         ([(Q, torch.ones(4, 32))] * 2, "comes twice"),
         ([(Q, torch.ones(4, 32).to(torch.float8_e4m3fn))], "already quantized"),
         ([(STACK, torch.ones(2, 64, 64)), (STACK.replace("gate_up", "down"), torch.ones(2, 32, 64))], "not stacked as"),

@@ -27,6 +27,7 @@ def restart(monkeypatch, tmp_path):
     """Forgets what a process has loaded, and keeps kernels in `tmp_path`."""
     monkeypatch.setenv("QREFIT_CACHE", str(tmp_path))
     monkeypatch.setattr(launch, "_kernel", functools.cache(launch._kernel.__wrapped__))
+    monkeypatch.setattr(launch, "_kernel_and_tiles", launch._kernel_and_tiles.__wrapped__)
     return launch._kernel.cache_clear
 
 
