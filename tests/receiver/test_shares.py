@@ -15,6 +15,7 @@ from qrefit._formats import FORMATS
 from qrefit._manifest import Entry, Manifest
 from qrefit._plan.boxes import (
     Parcel,
+    Run,
     block_of,
     box_bytes,
     copy_box,
@@ -25,6 +26,7 @@ from qrefit._plan.boxes import (
     whole_need,
 )
 from qrefit._receiver import Blank, Receiver, probe_parts
+from qrefit._receiver.assembly import Assembly, wanted_of
 from qrefit._receiver.trace import without_pools
 from qrefit._transport.threads import in_background
 from qrefit.engines._embedded.loader import EmbeddedDialect
@@ -423,3 +425,32 @@ def test_traces_that_overlap_leave_thread_pools_as_they_were():
         inside.wait()
     first_has_left.set()
     assert ran_at_once.result() and ThreadPoolExecutor.submit is submit
+
+
+def _experts_two_and_three():
+    """The assembly of a rank that needs those of four NVFP4 experts, and the run of one expert."""
+    entry = Entry("experts.{}.weight", (2, 16), torch.bfloat16, 4, layer="experts", format="nvfp4")
+    manifest = Manifest((entry,), qrefit.Recipe())
+    wanted = wanted_of(manifest.entries, {0: (((2, 4),), ((0, 2),), ((0, 16),))})
+
+    def parcel(member):
+        run, data = Run(0, members_box(entry, member, 1), 0), torch.zeros(entry.nbytes(1), dtype=torch.uint8)
+        run_parts(entry, run, data)["input_scale"].fill_(member)
+        return Parcel([run], data)
+
+    return lambda: Assembly(manifest, wanted, torch.device("cpu")), parcel
+
+
+def test_a_ranks_own_experts_keep_their_input_scales():
+    assembly, parcel = _experts_two_and_three()
+    [(_, parts)] = assembly().add([parcel(3), parcel(2)])
+    assert parts[0]["input_scale"][2:].tolist() == [2, 3]
+
+
+def test_a_repeat_is_found_after_syncs_that_had_none():
+    assembly, parcel = _experts_two_and_three()
+    for order in ((2, 3), (2, 3), (3, 2)):
+        assert len(list(assembly().add(map(parcel, order)))) == 1
+    for _ in range(2):
+        with pytest.raises(qrefit.SyncError, match=r"experts\.3\.weight was sent twice"):
+            assembly().add(map(parcel, (3, 3)))

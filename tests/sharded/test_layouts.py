@@ -1,11 +1,15 @@
 """However the weights are spread over four ranks, an engine ends with the bytes of a cold load."""
 
+import warnings
 from collections.abc import Iterator
+from unittest import mock
 
 import pytest
 import torch
 
 import qrefit
+from qrefit._transport.giver import Giver
+from qrefit._transport.lending import Borrower
 from tests.http_engine import serving
 from tests.live import differing, live_bytes
 from tests.sharded import trainers
@@ -50,6 +54,42 @@ def _over(rank, transport, options):
 @pytest.mark.parametrize(("transport", "lane"), [("auto", "shm"), ("bytes",) * 2, ("broadcast", "gloo"), ("nixl",) * 2])
 def test_every_rank_sends_its_own_tiles_on_every_transport(pool, transport, lane, options):
     assert pool.run(_over, transport, options) == [({lane: (0, 1, 2, 3)},)] * 4
+
+
+def _named(rank, far):
+    """The rank that is `far` has no Unix socket, as if it were on another host."""
+    engine = trainers.reused_engine(RECIPE) if rank == 1 else None
+    with (
+        mock.patch.object(Giver, "listen_near", (lambda self: None) if rank == far else Giver.listen_near),
+        serving(engine) as server,
+        connect(engine and server.url, transport="shm") as link,
+    ):
+        try:
+            return link.sync(LAYOUTS["fsdp"](1)).lanes
+        except qrefit.SyncError as error:
+            return str(error)
+
+
+def test_a_transport_within_a_host_binds_only_the_rank_that_has_the_engine(pool):
+    assert pool.run(_named, 3) == [({"shm": (0, 1, 2), "nixl": (3,)},)] * 4
+    assert all("The transport shm does not reach" in text for text in pool.run(_named, 1))
+
+
+def _warnings_as_errors(rank):
+    engine = trainers.reused_engine(RECIPE) if rank == 1 else None
+    with (
+        mock.patch.object(Borrower, "place", side_effect=OSError("no mapping")),
+        serving(engine) as server,
+        connect(engine and server.url) as link,
+        warnings.catch_warnings(),
+        pytest.raises(qrefit.SyncError, match=r"On rank 1.*no mapping.*slower way"),
+    ):
+        warnings.filterwarnings("error", "The transport")
+        link.sync(LAYOUTS["fsdp"](1))
+
+
+def test_a_warning_that_is_an_error_reaches_all_ranks(pool):
+    pool.run(_warnings_as_errors)
 
 
 def _several_engines(rank):

@@ -119,3 +119,16 @@ def test_a_lane_that_cannot_open_is_listed_as_failed(other_process):
             client.sync(refit.weights(1))
         assert client.replies["open"][0]["ranks"][0]["lanes"] == []
         assert client.replies["abort"][0]["state"] == "serving"
+
+
+def test_a_staged_sync_finds_the_layer_that_changed_whatever_the_order_of_its_runs():
+    class Backwards(Client):
+        def _pack(self, weights):
+            return {key: (runs[::-1], data) for key, (runs, data) in super()._pack(weights).items()}
+
+    weights, name = dict(refit.weights(0)), "model.layers.1.self_attn.k_norm.weight"
+    with http_engine.serving(refit.engine()) as server, contextlib.closing(Backwards(server.url)) as client:
+        client.sync(weights, staged=True)
+        weights[name] = 2 * weights[name]
+        client.sync(weights, staged=True)
+        assert differing(server.url, weights) == []

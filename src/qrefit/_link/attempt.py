@@ -120,12 +120,14 @@ class Attempt:
     def _ask(self, requests: Mapping[Replica, m.InAttempt]) -> None:
         with self._with_engines():
             _wait([replica.post(request) for replica, request in requests.items()])
+        self._ranks.vote()  # A rank that has failed in that wait has no replies to go on with.
 
     def _route(self) -> None:
         """A collective call, which waits for the engines to begin and opens their lanes."""
         if self._next_version is None:
             with self._with_engines():
                 _wait(self._begun or [])
+            self._ranks.vote()
             begun = self._parts.routes.update(self.id, self._standing(), self._parts.source, self._ask)
             self._next_version = max(engine.next_version for engine in begun)
 

@@ -61,6 +61,10 @@ class Routes:
 
     def __init__(self, ranks: Ranks, outlet: Outlet, options: Options) -> None:
         self._ranks, self._outlet, self._options = ranks, outlet, options
+        # With a group, a transport within a host is asked only of the rank that has the engine. Others may be far.
+        self._has_other_hosts = ranks.size > 1 and options.transport in IN_MEMORY
+        self._lenient = options.transport in ("auto", "bytes") or self._has_other_hosts
+        self._known_lanes: list[Lanes] = []
         self._opened_for: object = None
         self._tables: dict[str, Table] = {}
         self._warned: set[str] = set()
@@ -83,19 +87,22 @@ class Routes:
         ranks = self._ranks
         ask(dict.fromkeys(replicas, m.Shares(attempt=attempt)))
         replicas = [replica for replica in replicas if replica.error is None]
-        told = [each for own in ranks.agree([(r.replies["shares"], r.hosts) for r in replicas]) for each in own]
+        needs = {name: each for replica in replicas for name, each in replica.replies["shares"]["needs"].items()}
+        engines = [(replica.replies["shares"]["shares"], replica.hosts) for replica in replicas]
+        told = [each for own in ranks.agree_among_few(engines) for each in own]
         self._outlet.shares = {
-            name: {index: tuple(tuple(map(tuple, spans)) for spans in need) for index, need in needs}
-            for reply, _ in told
-            for name, needs in reply["needs"].items()
+            name: {index: tuple(tuple(map(tuple, spans)) for spans in need) for index, need in each}
+            for own in ranks.agree_among_few(needs)
+            for name, each in own.items()
         }
         wanted = [name for name, share in self._outlet.shares.items() if source.has_part_of(share)]
-        relay = max(Counter(name for reply, _ in told for name in reply["shares"]).values(), default=0) > 1
+        relay = max(Counter(name for names, _ in told for name in names).values(), default=0) > 1
         hosts = [host for _, own in told for host in own]
         if ranks.size > 1:  # Uploads, and an engine at `localhost`, go to the host of the rank that has the engine.
             store = (store_address() or [socket.gethostname()])[0]
             leaders = ranks.agree([store, *_addresses_towards([store])] if replicas else [])
             hosts += [store, *(host for own in leaders for host in own)]
+        self._known_lanes = []
         tables = {replica: _new_table(replica) for replica in replicas}
         giver, lacking = self._outlet.new_giver(), dict.fromkeys(replicas, "")
         try:
@@ -110,23 +117,34 @@ class Routes:
                 terms: Message = {"attempt": attempt, "sources": sources, "fresh": not far, "relay": relay}
                 requests = {r: m.Open(kinds=self._kinds(r), **terms) for r in lacking if self._kinds(r)}
                 ask(requests)
-                for replica in requests:
-                    if (reason := self._note(replica, tables[replica])) is None:
-                        del lacking[replica]
-                    else:
-                        lacking[replica] = reason
+                with ranks.guard():  # The trainer may have turned warnings into errors.
+                    for replica in requests:
+                        if (reason := self._note(replica, tables[replica])) is None:
+                            del lacking[replica]
+                        else:
+                            lacking[replica] = reason
                 if not ranks.vote(bool(lacking))[0]:
                     break
             else:
                 self._open_uploads(attempt, sources, lacking, tables, ask)
+            for replica, table in tables.items():
+                self._require_named_kind(replica, table)
             standing = {replica.key: table for replica, table in tables.items() if replica.error is None}
-            self._tables = {key: table for own in ranks.agree(standing) for key, table in own.items()}
+            self._tables = {key: table for own in ranks.agree_among_few(standing) for key, table in own.items()}
         finally:
             giver.withdraw()
 
     def _kinds(self, replica: Replica) -> list[str]:
         """An engine in one of the trainer's processes takes any transport."""
-        return list(KINDS if replica.is_local else _ALLOWED[self._options.transport])
+        across = [kind for kind in KINDS if kind not in IN_MEMORY] if self._has_other_hosts else []
+        return list(KINDS) if replica.is_local else [*_ALLOWED[self._options.transport], *across]
+
+    def _require_named_kind(self, replica: Replica, table: Table) -> None:
+        transport, rank = self._options.transport, self._ranks.rank
+        own = {kind for lanes in table.lanes for kind, sources in lanes.items() if rank in sources}
+        if self._has_other_hosts and not replica.is_local and (others := own - {transport}):
+            text = f"The transport {transport} does not reach {replica.endpoint.name}, where {min(others)} does."
+            replica.error, replica.attached = replica.error or text, False
 
     def _note(self, replica: Replica, table: Table) -> str | None:
         """Enters the lanes that an engine has opened. Returns why one failed, if so."""
@@ -137,12 +155,14 @@ class Routes:
             pairs = sorted(rank["lanes"])
             lanes = {kind: tuple(source for source, its in pairs if its == kind) for kind in {its for _, its in pairs}}
             # Equal ones are one object, so that they travel once among the trainer's ranks.
-            table.lanes[number] = next((each for each in table.lanes if each == lanes), lanes)
+            if lanes not in self._known_lanes:
+                self._known_lanes.append(lanes)
+            table.lanes[number] = self._known_lanes[self._known_lanes.index(lanes)]
             table.relays[number] = rank["relay"]
             reason = next((why for _, why in rank["failed"]), reason)
             for kind, why in rank["skipped"].items():
                 text = f"The transport {kind} does not reach {replica.endpoint.name}: {why}."
-                if self._options.transport in ("auto", "bytes") or replica.is_local:
+                if self._lenient or replica.is_local:
                     self._warn(f"{text} Weights take a slower way.")
                 else:
                     replica.error = text
@@ -155,11 +175,13 @@ class Routes:
         """What is left goes over HTTP, through the trainer rank that has the engine."""
         transport, requests = self._options.transport, {}
         for replica, reason in lacking.items():
-            if transport not in ("auto", "bytes"):
-                replica.error = f"The transport {transport} does not reach {replica.endpoint.name}: {reason}."
+            name = replica.endpoint.name
+            if not self._lenient:
+                replica.error = f"The transport {transport} does not reach {name}: {reason}."
                 continue
-            if transport == "auto":
-                self._warn(f"{replica.endpoint.name} cannot pull from the trainer ({reason}), so weights go over HTTP.")
+            if transport != "bytes":
+                with self._ranks.guard():
+                    self._warn(f"{name} cannot pull from the trainer ({reason}), so weights go over HTTP.")
             hidden = [{"shares": source["shares"]} for source in sources]
             requests[replica] = m.Open(attempt=attempt, sources=hidden, kinds=[], fresh=not reason, uploads=True)
         ask(requests)

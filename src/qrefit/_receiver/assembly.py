@@ -55,6 +55,7 @@ class Cut(NamedTuple):
     """What a rank takes of one run."""
 
     pieces: tuple[tuple[Box, Box], ...]  # Each needed box, and the box for which the compact parts stand in its copy.
+    boxes: np.ndarray  # The needed boxes again, as [boxes, dimensions, 2].
     volume: int
     nbytes: int
     moves: list[tuple[_Geometry, _Geometry]]  # The copies from the run to the compact form, once they were first made.
@@ -72,6 +73,8 @@ class Wanted:
         self.compact = tuple((0, sum(extent(spans))) for spans in need)
         self.volume = math.prod(extent(self.compact))
         self._cuts: dict[Box, Cut] = {}
+        # Sequences of boxes that are known not to overlap. Each has a number, from that of all but its last box.
+        self.sequences: dict[tuple[int | None, Box], int] = {}
 
     def cut(self, box: Box) -> Cut:
         if (found := self._cuts.get(box)) is None:
@@ -80,6 +83,7 @@ class Wanted:
             boxes = [box] if self.is_whole else list(overlaps(box, self.need))
             found = self._cuts[box] = Cut(
                 tuple((each, self._frame(each)) for each in boxes),
+                np.array(boxes),
                 sum(math.prod(extent(each)) for each in boxes),
                 sum(box_bytes(self._entry, each) for each in boxes),
                 [],
@@ -148,7 +152,8 @@ class Assembly:
         self._missing: dict[str, dict[int, int]] = {}  # By layer: the volume that each incomplete entry lacks.
         for index, each in wanted.items():
             self._missing.setdefault(self._entries[index].layer, {})[index] = each.volume
-        self._taken: dict[int, np.ndarray] = {}  # Of incomplete entries: [boxes, dimensions, 2].
+        self._taken: dict[int, list[np.ndarray]] = {}  # The boxes of incomplete entries,
+        self._sequences: dict[int, int | None] = {}  # and their number in `Wanted.sequences`, if they have one.
         self._staged: dict[int, torch.Tensor] = {}  # Compact forms.
         self._lent: dict[int, Parts] = {}  # Views of the present call's parcels.
         self.nbytes = 0
@@ -164,7 +169,7 @@ class Assembly:
         if index not in missing:
             raise SyncError(f"{entry.member_name(cut.pieces[0][0][0][0])} was sent twice.")
         if index in self._taken or cut.volume < missing[index]:
-            self._book(index, np.array([piece for piece, _ in cut.pieces]))
+            self._book(index, run.box, cut.boxes)
         missing[index] -= cut.volume
         if not missing[index]:
             del missing[index]
@@ -172,14 +177,19 @@ class Assembly:
         self.nbytes += cut.nbytes
         return True
 
-    def _book(self, index: int, boxes: np.ndarray) -> None:
-        if (taken := self._taken.get(index)) is not None:
+    def _book(self, index: int, box: Box, boxes: np.ndarray) -> None:
+        """Comparing each box with all before it takes seconds at a thousand sources, so no sync repeats that."""
+        known, key = self._wanted[index].sequences, (self._sequences.get(index, 0), box)
+        if key not in known and index in self._taken:
+            taken = np.concatenate(self._taken[index])
             starts = np.maximum(taken[:, None, :, 0], boxes[:, :, 0])
             shared = (starts < np.minimum(taken[:, None, :, 1], boxes[:, :, 1])).all(2)
             if shared.any():
                 raise SyncError(f"{self._entries[index].member_name(int(starts[shared][0, 0]))} was sent twice.")
-            boxes = np.concatenate([taken, boxes])
-        self._taken[index] = boxes
+        if key[0] is not None and len(known) < _MAX_REMEMBERED:
+            known.setdefault(key, len(known) + 1)
+        self._sequences[index] = known.get(key)
+        self._taken.setdefault(index, []).append(boxes)
 
     def add(self, parcels: Iterable[Parcel]) -> Iterator[tuple[str, dict[int, Parts]]]:
         """Books all runs at once. The result copies them a layer at a time, and yields each complete layer's parts."""
@@ -214,10 +224,12 @@ class Assembly:
 
     def _release(self, index: int) -> Parts:
         parts = self._lent.pop(index, None) or self._wanted[index].parts(self._staged.pop(index))
-        count = self._entries[index].count
-        # Trainers send one input scale for all members, and a loader may read those of other ranks' experts.
-        if "input_scale" in parts and len(parts["input_scale"]) < count:
-            parts["input_scale"] = parts["input_scale"][:1].expand(count)
+        count, own = self._entries[index].count, parts.get("input_scale")
+        if own is not None and len(own) < count:
+            # A loader may read the scales of other ranks' experts too. A link sends one value for all members.
+            parts["input_scale"], spans = own[:1].repeat(count), self._wanted[index].need[0]
+            for span, scales in zip(spans, own.split(list(extent(spans))), strict=True):
+                parts["input_scale"][slice(*span)] = scales
         return parts
 
     def require_complete(self, layers: Collection[str] | None = None) -> None:
@@ -229,7 +241,7 @@ class Assembly:
     def _first_missing(self, index: int) -> str:
         entry, wanted = self._entries[index], self._wanted[index]
         volumes = [0] * entry.count
-        for box in self._taken[index].tolist() if index in self._taken else []:
+        for box in (box for boxes in self._taken.get(index, ()) for box in boxes.tolist()):
             for member in range(*box[0]):
                 volumes[member] += math.prod(extent(box[1:]))
         needed = [member for span in wanted.need[0] for member in range(*span)]

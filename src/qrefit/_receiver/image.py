@@ -16,11 +16,12 @@ class HeldParcel:
 
     def __init__(self, entries: Sequence[Entry], runs: Sequence[Run], storage: torch.Tensor) -> None:
         self.runs, self.bytes = runs, storage
-        self.layers: dict[str, range] = {}
-        for index, box, offset in runs:
-            layer = entries[index].layer
-            start = self.layers[layer].start if layer in self.layers else offset
-            self.layers[layer] = range(start, offset + box_bytes(entries[index], box))
+        self.spans: list[tuple[str, int, int]] = []  # Stretches of one layer each. Runs may come in any order.
+        for index, box, offset in sorted(runs, key=lambda run: run.offset):
+            layer, start, stop = entries[index].layer, offset, offset + box_bytes(entries[index], box)
+            if self.spans and self.spans[-1][::2] == (layer, offset):
+                start = self.spans.pop()[1]
+            self.spans.append((layer, start, stop))
         self.open(keep=False)
 
     def open(self, *, keep: bool) -> None:
@@ -31,8 +32,8 @@ class HeldParcel:
 
     def write(self, start: int, new: torch.Tensor) -> None:
         old, new = self.bytes[start : start + len(new)], new.to(self.bytes.device)
-        for name, span in self.layers.items():
-            overlap = slice(max(span.start - start, 0), max(span.stop - start, 0))
+        for name, low, high in self.spans:
+            overlap = slice(max(low - start, 0), max(high - start, 0))
             if name not in self.changed and len(new[overlap]) and not torch.equal(old[overlap], new[overlap]):
                 self.changed.add(name)
         if self._keep:
@@ -44,10 +45,9 @@ class HeldParcel:
         old.copy_(new)
 
     def apply(self, start: int, changes: Changes) -> None:
-        ends = torch.tensor([span.stop - start for span in self.layers.values()], dtype=torch.int64, device="cpu")
-        before_end = torch.searchsorted(changes.positions.long(), ends).tolist()
-        counts = zip(self.layers, [0, *before_end], before_end, strict=False)
-        self.changed.update(name for name, first, last in counts if last > first)
+        edges = torch.tensor([span[1:] for span in self.spans], dtype=torch.int64, device="cpu") - start
+        before = zip(self.spans, torch.searchsorted(changes.positions.long(), edges).tolist(), strict=True)
+        self.changed.update(name for (name, *_), (first, last) in before if last > first)
         positions, steps = (each.to(self.bytes.device) for each in changes)
         values = self.bytes[start:][positions]
         # The old values and not the steps, so that undoing is right even if this is interrupted.
@@ -97,7 +97,7 @@ class ShareImage:
         else:
             storage = torch.empty(len(new), dtype=torch.uint8, device=self._device, pin_memory=self._pinned)
             held = HeldParcel(self._entries, runs, storage.copy_(new))
-            held.changed = set(held.layers)
+            held.changed = {name for name, *_ in held.spans}
         self._new[key] = held
         if digest(held.bytes) != expected:
             self._damaged = True  # The base itself may be what is wrong.

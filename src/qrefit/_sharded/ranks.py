@@ -278,6 +278,10 @@ class Ranks:
             raise halted
         return values
 
+    def agree_among_few(self, value: Any) -> list[Any]:
+        """As `agree`, without the empty values. A gather would pad each rank's value to the size of the largest."""
+        return [self.broadcast(value, rank) for rank, has in enumerate(self.agree(bool(value))) if has]
+
     def vote(self, *numbers: int) -> list[int]:
         """The largest of each number over the ranks, in one collective. Raises `Halted` on all if one has failed."""
         ballot = torch.tensor([int(self.failed), *numbers], dtype=torch.int64, device=self.device)

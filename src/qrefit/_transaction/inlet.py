@@ -6,6 +6,7 @@ of the rebuild. Where replicas need the same, a rank takes it from the one befor
 
 import itertools
 import logging
+import random
 import threading
 import time
 from collections.abc import Callable, Mapping, Sequence
@@ -24,6 +25,7 @@ from qrefit._transport.wire import Message
 
 _log = logging.getLogger("qrefit")
 _AHEAD = 2  # A lane has that many buffers.
+_OPENING_AT_ONCE = 32  # A process sets its movers up one by one, while the lease of each lane that waits is running.
 _CONTACT_SECONDS = 5  # A child that has not asked for the first round by then may be unable to reach this rank.
 
 
@@ -42,7 +44,9 @@ class _Flow:
     def __init__(self, step: Pull, share: str, via: Message) -> None:
         self.attempt, self.staged, self.via = step.attempt, step.staged, via
         self.request = {"attempt": step.attempt, "share": share, "base": step.base}
-        self.changed = threading.Condition()
+        lock = threading.Lock()
+        self.changed = threading.Condition(lock)  # A round is complete, or has failed.
+        self.freed = threading.Condition(lock)  # A round's buffers may be used again.
         self.arrived: dict[int, dict[int, Cargo | Exception]] = {}  # By round and source.
         self.due: dict[int, float] = {}  # When the rank heard that the sources have a round ready.
         self.used = 0
@@ -70,10 +74,16 @@ class Inlet:
     def open(self, addresses: Mapping[int, Message], kinds: Sequence[str], *, relay: bool) -> Message:
         """Opens the lanes that it lacks. Gives the kind of all that it has, which an address may name, and failures."""
         lacking = {source: address for source, address in addresses.items() if source not in self._ways}
-        connect = partial(Lane, kinds=kinds, device=self._device, lease=self._lease)
-        opening = {source: in_background("qrefit-lane", partial(connect, to)) for source, to in lacking.items()}
+        turns = threading.Semaphore(_OPENING_AT_ONCE)
+
+        def connect(address: Message) -> Lane:
+            with turns:
+                return Lane(address, kinds, self._device, self._lease)
+
+        order = random.Random(self._id).sample(list(lacking), len(lacking))  # Or all ranks would start with one source.
+        opening = {source: in_background("qrefit-lane", partial(connect, lacking[source])) for source in order}
         failed, skipped = {}, dict[str, str]()
-        for source, future in opening.items():
+        for source, future in sorted(opening.items()):
             try:
                 lane = future.result()
             except OSError as error:
@@ -84,7 +94,8 @@ class Inlet:
                 skipped |= lane.skipped
         self._lacking = set(failed)
         if relayed := [way.lane for way in self._ways.values() if way.relayed]:
-            self._kinds = self._kinds or kinds
+            # A child in this process would borrow its parent's buffers, where the parent counts on a copy.
+            self._kinds = self._kinds or [kind for kind in kinds if kind != "local"]
             self._relay = self._relay or Giver(self._shelf, self._lease, self._device)
             self._relay.listen_near()
             self._relay.withdraw()
@@ -123,7 +134,7 @@ class Inlet:
         reply = work(step.number, {source: cargo for source, cargo in arrived if isinstance(cargo, Cargo)})
         with flow.changed:
             flow.used = step.number + 1
-            flow.changed.notify_all()
+            flow.freed.notify_all()
         return reply
 
     def _feed(self, flow: _Flow, source: int) -> None:
@@ -132,8 +143,8 @@ class Inlet:
         parent = flow.via.get("parent") if way.relayed else None
         child = bool(flow.via.get("child")) and way.relayed
         for number in itertools.count():
-            with flow.changed:
-                flow.changed.wait_for(lambda: flow.over or number < flow.used + _AHEAD)  # noqa: B023
+            with flow.freed:
+                flow.freed.wait_for(lambda: flow.over or number < flow.used + _AHEAD)  # noqa: B023
             if flow.over:
                 return
             request = flow.request | {"source": source, "number": number}
@@ -157,7 +168,8 @@ class Inlet:
                     cargo = error
             with flow.changed:
                 flow.arrived.setdefault(number, {})[source] = cargo
-                flow.changed.notify_all()
+                if isinstance(cargo, Exception) or len(flow.arrived[number]) == len(self._ways):
+                    flow.changed.notify_all()
             if isinstance(cargo, Exception):
                 return
 
@@ -192,7 +204,7 @@ class Inlet:
             self._shelf.end(flow.attempt)
             with flow.changed:
                 flow.over, flow.arrived = True, {}
-                flow.changed.notify_all()
+                flow.freed.notify_all()
 
     def close(self) -> None:
         self.end()

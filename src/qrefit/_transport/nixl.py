@@ -27,6 +27,7 @@ from qrefit._transport.wire import Message
 
 _LARGEST_CHUNK = 4 << 20
 _SLOTS = 8
+_SLOT_BYTES = (4 << 10, 256 << 10, _LARGEST_CHUNK)
 # Reads that are under way together complete together over TCP, and a relay would wait for all of them.
 _READS_AHEAD = 2
 _NAP_SECONDS = 0.0001
@@ -89,12 +90,19 @@ class Exposer(_End):
 
     def __init__(self, kind: str, control: Control, device: torch.device) -> None:
         super().__init__(control, device)
-        self._ring = ring = self._register(_SLOTS * _LARGEST_CHUNK).view(_SLOTS, -1)
+        self._ring = torch.empty(_SLOTS, 0, dtype=torch.uint8)
+
+    def _new_ring(self, size: int) -> Message:
+        """Most lanes to replicas carry nothing but their probe, so a ring grows only when a chunk needs it to."""
+        slot = next(slot for slot in _SLOT_BYTES if slot >= size)
+        self._ring = ring = self._register(_SLOTS * slot).view(_SLOTS, slot)
         metadata = base64.b64encode(self._agent.get_agent_metadata()).decode()
-        control.send({"agent": metadata, "ring": ring.data_ptr(), "gpu": ring.device.index})
+        return {"agent": metadata, "address": ring.data_ptr(), "slot": slot, "gpu": ring.device.index}
 
     def give(self, header: Message, cargo: Cargo) -> None:
         pieces, ready, read = chunks(len(cargo.data), _LARGEST_CHUNK), 0, 0
+        if pieces and pieces[0].stop > self._ring.shape[1]:
+            header |= {"ring": self._new_ring(pieces[0].stop)}
 
         def step() -> int:
             nonlocal ready, read
@@ -117,12 +125,14 @@ class Reader(_End):
 
     def __init__(self, kind: str, control: Control, device: torch.device) -> None:
         super().__init__(control, device)
-        self._offer = control.receive()
-        self._peer = self._agent.add_remote_agent(base64.b64decode(self._offer["agent"]))
         self._buffers = [self._register(with_room(0)) for _ in range(2)]
         self._reads: collections.deque[Any] = collections.deque()
 
     def place(self, header: Message) -> torch.Tensor:
+        if "ring" in header:
+            self._offer = header["ring"]
+            with on_stream(self._stream):
+                self._peer = self._agent.add_remote_agent(base64.b64decode(self._offer["agent"]))
         self._buffers.reverse()
         if len(self._buffers[0]) < header["size"]:
             self._agent.deregister_memory(self._registered.pop(self._buffers[0].data_ptr())[1])
@@ -152,7 +162,7 @@ class Reader(_End):
 
     def _post(self, target: torch.Tensor, slot: int) -> None:
         agent, gpu = self._agent, self._offer["gpu"]
-        source = (self._offer["ring"] + slot * _LARGEST_CHUNK, len(target), gpu or 0)
+        source = (self._offer["address"] + slot * self._offer["slot"], len(target), gpu or 0)
         remote = agent.get_xfer_descs([source], "DRAM" if gpu is None else "VRAM")
         self._reads.append(agent.initialize_xfer("READ", agent.get_xfer_descs(target), remote, self._peer))
         if agent.transfer(self._reads[-1]) == "ERR":
