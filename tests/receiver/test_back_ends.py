@@ -254,7 +254,7 @@ class FlagsOnlySomeWeights(Plain):
     [
         (FlagsOnlySomeWeights, r"layers\.0\.experts\.special would change"),
         (DropsItsWeights, r"drops layers\.0\.experts\.0\.weight"),
-        (ShapeFollowsValues, r"layers\.0\.experts\.positive is live with shape"),
+        (ShapeFollowsValues, r"layers\.\d\.experts\.positive is live with shape"),
         (AliasFollowsValues, r"layers\.0\.experts\.other shares its storage"),
         (BakesInANumber, r"layers\.0\.experts\.largest would change"),
     ],
