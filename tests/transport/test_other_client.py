@@ -7,6 +7,8 @@ import pytest
 
 import qrefit
 from tests import http_engine, refit, stops
+
+pytest.importorskip("torchao")  # The client quantizes with it.
 from tests.transport.client import Client, Refused
 
 

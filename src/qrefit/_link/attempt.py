@@ -131,11 +131,17 @@ class Attempt:
             begun = self._parts.routes.update(self.id, self._standing(), self._parts.source, self._ask)
             self._next_version = max(engine.next_version for engine in begun)
 
+    def _lanes_known(self) -> Routes:
+        """One rank goes by the last sync's lanes, and reads on while its engines begin. Several must first agree."""
+        if self._ranks.group is not None or not all(replica.attached for replica in self._replicas):
+            self._route()
+        return self._parts.routes
+
     def _post_round(self, number: int, ahead: int) -> None:
         """Returns once fewer than `ahead` rounds are on their way."""
         routes, posted = self._parts.routes, []
         for replica in self._standing():
-            base = replica.replies["begin"]["base"] if self._begin.image else None
+            base = replica.replies["begin"]["base"] if self._begin.image and self._parts.outlet.makes_deltas else None
             at_hand = base is None and all(kind in AT_HAND for lanes in routes.lanes_of(replica) for kind in lanes)
             via = None if number else routes.via.get(replica.key)
             posted.append(replica.post_round(m.Round(attempt=self.id, number=number, at_hand=at_hand, via=via), base))
@@ -144,14 +150,12 @@ class Attempt:
             _wait(self._rounds[number + 1 - ahead])
 
     def _free_buffers(self) -> Iterator[torch.Tensor]:
-        parts = self._parts
-        if not all(replica.attached for replica in self._replicas):  # Else the first is filled while engines begin.
-            self._route()
+        parts, routes = self._parts, self._lanes_known()
         with self._ranks.guard():
-            size = parts.source.buffer_size(parts.routes.bucket_bytes())
+            size = parts.source.buffer_size(routes.bucket_bytes())
             # An engine in this process has rebuilt a bucket before the next is filled.
             count = 1 if self._ranks.size == 1 and all(each.is_local for each in self._replicas) else _AHEAD
-            self._buffers = parts.outlet.buffers(*parts.routes.memory(), size, count)
+            self._buffers = parts.outlet.buffers(*routes.memory(), size, count)
         self._ranks.vote()
         for number, buffer in enumerate(itertools.cycle(self._buffers)):
             if number >= count:
@@ -178,15 +182,14 @@ class Attempt:
             self._begun = []
             with self._with_engines():
                 self._begun += [replica.post(self._begin) for replica in self._replicas]
-            # One rank reads on while its engines begin. Several must first agree on their lanes and buckets.
             if self._begin.image:
-                image = parts.outlet.offer_image(self.id, parts.source, self._handover, ranks.guard)
+                round_bytes = bucket_bytes or HOST_BUCKET_BYTES
+                if ranks.group is not None or parts.outlet.gpu is not None:  # Lanes between GPUs take larger rounds.
+                    round_bytes = self._lanes_known().bucket_bytes()
+                image = parts.outlet.offer_image(self.id, parts.source, self._handover, round_bytes, ranks.guard)
                 self._image_rounds, self._nbytes = len(image.rounds), image.nbytes
-                if ranks.group is not None:
-                    self._route()
             elif ranks.group is not None:
-                self._route()
-                self._send_buckets(parts.routes.bucket_bytes())
+                self._send_buckets(self._lanes_known().bucket_bytes())
             else:
                 self._send_buckets(bucket_bytes or HOST_BUCKET_BYTES)
             self._nbytes = sum(ranks.agree(self._nbytes))

@@ -26,10 +26,13 @@ def memory_costs(manifest: Manifest) -> list[Cost]:
     staging = 2 * max((sum(entry.nbytes() for entry in layer if not entry.frozen) for layer in layers), default=0)
     image, bucket = sender.nbytes, sender.buffer_size(GPU_BUCKET_BYTES)
     # A lane reads buckets where they are. It copies an image's rounds, into two buffers that it keeps.
-    lane = 2 * with_room(max((size for _, size in sender.image_runs(HOST_BUCKET_BYTES)), default=0))
+    lane, delta_lane = (
+        2 * with_room(max((size for _, size in sender.image_runs(each)), default=0))
+        for each in (GPU_BUCKET_BYTES, HOST_BUCKET_BYTES)
+    )
     return [
         Cost("rollback", 2 * bucket, 2 * bucket, 0, image + staging),
         Cost("block", 2 * bucket, 2 * bucket, 0, staging),
         Cost("staged", lane, lane + image + bucket, image, 2 * image + staging),
-        Cost("delta", lane + image, lane + image + bucket, image, 2 * image + staging),
+        Cost("delta", delta_lane + image, delta_lane + image + bucket, image, 2 * image + staging),
     ]

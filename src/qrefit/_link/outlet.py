@@ -23,7 +23,7 @@ from qrefit._transport.wire import Message
 # On a GPU a message costs as much as moving a gigabyte. Elsewhere smaller buckets overlap better.
 GPU_BUCKET_BYTES = 2 << 30
 HOST_BUCKET_BYTES = 256 << 20
-_MAX_IMAGE_ROUND_BYTES = 1 << 30  # A delta's positions are 32-bit numbers.
+_MAX_DELTA_ROUND_BYTES = 1 << 30  # A delta's positions are 32-bit numbers.
 _CPU = torch.device("cpu")
 
 
@@ -32,6 +32,7 @@ class Outlet:
 
     def __init__(self, manifest: Manifest, options: Options) -> None:
         self._entries, self._options = manifest.entries, options
+        self.makes_deltas = options.delta
         self._shelf = Shelf(("number",), alive=True)
         self._giver: Giver | None = None
         self._buffers: list[SharedMemory] = []
@@ -94,17 +95,23 @@ class Outlet:
         return make(_CPU)
 
     def offer_image(
-        self, attempt: str, source: Source, weights: Any, guard: Callable[[], AbstractContextManager[None]]
+        self,
+        attempt: str,
+        source: Source,
+        weights: Any,
+        round_bytes: int,
+        guard: Callable[[], AbstractContextManager[None]],
     ) -> SenderImage:
         """Quantizes the weights into the image. With several ranks it is a collective call."""
         asked = self._options.bucket_bytes
-        round_bytes = min(asked or HOST_BUCKET_BYTES, _MAX_IMAGE_ROUND_BYTES)
+        if self.makes_deltas:  # Small rounds let coding and decoding overlap.
+            round_bytes = min(asked or HOST_BUCKET_BYTES, _MAX_DELTA_ROUND_BYTES)
         with guard():
             if self._image is None or self._image[0] != source.epoch:
                 self._image = None
                 self._image = source.epoch, self._new_image(source, round_bytes)
             image = self._image[1]
-            self._image = self._image if self._options.delta else None
+            self._image = self._image if self.makes_deltas else None
             # A source of one rank fills buckets of any size, and on a GPU it is faster with large ones.
             larger = image.device.type == "cuda" and isinstance(source, Sender) and not asked
             size = source.buffer_size(GPU_BUCKET_BYTES if larger else round_bytes)

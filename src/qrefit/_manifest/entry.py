@@ -1,5 +1,6 @@
 """One row of a manifest, and how a trainer's tensor maps onto rows."""
 
+import itertools
 import math
 from dataclasses import dataclass
 from functools import cached_property
@@ -75,23 +76,29 @@ class Entry:
                 arrays += [("global_scale", torch.float32, ()), ("input_scale", torch.float32, ())]
         return tuple(Part(name, dtype, shape, math.prod(shape) * dtype.itemsize) for name, dtype, shape in arrays)
 
+    @cached_property
+    def _edges(self) -> dict[int, tuple[int, ...]]:
+        return {}
+
+    def edges(self, count: int) -> tuple[int, ...]:
+        """Where each part of a run of `count` members begins, and where the last ends. Each sync asks often."""
+        if count not in self._edges:
+            self._edges[count] = (0, *itertools.accumulate(aligned(part.nbytes * count) for part in self.parts))
+        return self._edges[count]
+
     def nbytes(self, count: int | None = None) -> int:
         """The room that a run of `count` members takes; all of them by default."""
-        return sum(aligned(part.nbytes * (self.count if count is None else count)) for part in self.parts)
+        return self.edges(self.count if count is None else count)[-1]
 
     def offsets(self, start: int, count: int) -> dict[str, int]:
         """Where each part begins, for a run of `count` members stored at byte `start`."""
-        offsets = {}
-        for part in self.parts:
-            offsets[part.name] = start
-            start += aligned(part.nbytes * count)
-        return offsets
+        return {part.name: start + edge for part, edge in zip(self.parts, self.edges(count), strict=False)}
 
     def views(self, buffer: torch.Tensor, start: int, count: int) -> dict[str, torch.Tensor]:
         """Each part of such a run, as a `[count, ...]` view of a flat uint8 buffer."""
         return {
-            part.name: buffer[offset : offset + part.nbytes * count].view(part.dtype).view(count, *part.shape)
-            for part, offset in zip(self.parts, self.offsets(start, count).values(), strict=True)
+            part.name: buffer.narrow(0, start + edge, part.nbytes * count).view(part.dtype).view(count, *part.shape)
+            for part, edge in zip(self.parts, self.edges(count), strict=False)
         }
 
 

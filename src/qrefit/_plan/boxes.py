@@ -51,9 +51,14 @@ def within(box: Box, outer: Box) -> tuple[slice, ...]:
     return tuple(slice(start - origin, stop - origin) for (start, stop), (origin, _) in zip(box, outer, strict=True))
 
 
+@functools.lru_cache(maxsize=4096)
+def _spans(shape: tuple[int, ...]) -> Box:
+    return tuple((0, size) for size in shape)
+
+
 def members_box(entry: Entry, first: int, count: int) -> Box:
     """The box of these members, whole."""
-    return ((first, first + count), *[(0, size) for size in entry.shape])
+    return ((first, first + count), *_spans(entry.shape))
 
 
 def whole_need(entry: Entry) -> Need:
@@ -72,8 +77,7 @@ def _shaped(shape: tuple[int, ...], dtype: torch.dtype, format: str | None) -> E
 
 def stored_as(entry: Entry, box: Box) -> Entry:
     """An entry whose members have the box's shape."""
-    shape = extent(box[1:])
-    return entry if shape == entry.shape else _shaped(shape, entry.dtype, entry.format)
+    return entry if box[1:] == _spans(entry.shape) else _shaped(extent(box[1:]), entry.dtype, entry.format)
 
 
 def box_bytes(entry: Entry, box: Box) -> int:

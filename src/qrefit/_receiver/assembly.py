@@ -4,7 +4,7 @@ An entry's share is held *compact*: as an entry of its own, with the gaps betwee
 """
 
 import math
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -141,13 +141,40 @@ def wanted_of(entries: Sequence[Entry], share: Share) -> dict[int, Wanted]:
     return wanted
 
 
+class Views:
+    """The parts of runs that are read where they lie. Making them is a third of a plain rebuild's work on the host.
+
+    A trainer puts the same runs in the same buffers at each sync. Those that an attempt has not used are let go at its
+    end, since a view keeps its buffer open.
+    """
+
+    def __init__(self) -> None:
+        self._last: dict[tuple[int, Run], Parts] = {}
+        self._now: dict[tuple[int, Run], Parts] = {}
+
+    def turn(self) -> None:
+        self._last, self._now = self._now, {}
+
+    def __call__(self, entry: Entry, run: Run, data: torch.Tensor) -> Parts:
+        key = data.data_ptr(), run
+        self._now[key] = self._last.get(key) or run_parts(entry, run, data)
+        return dict(self._now[key])
+
+
 class Assembly:
     """The account of what has arrived, and the staging of the layers that are still incomplete.
 
     A layer is complete when the boxes taken add up to its share. That is exact, since none may overlap another.
     """
 
-    def __init__(self, manifest: Manifest, wanted: dict[int, Wanted], device: torch.device) -> None:
+    def __init__(
+        self,
+        manifest: Manifest,
+        wanted: dict[int, Wanted],
+        device: torch.device,
+        views: Callable[[Entry, Run, torch.Tensor], Parts] = run_parts,
+    ) -> None:
+        self._views = views
         self._entries, self._layers, self._wanted, self._device = manifest.entries, manifest.layers, wanted, device
         self._missing: dict[str, dict[int, int]] = {}  # By layer: the volume that each incomplete entry lacks.
         for index, each in wanted.items():
@@ -213,7 +240,7 @@ class Assembly:
         index, entry, wanted = run.entry, self._entries[run.entry], self._wanted[run.entry]
         usable = not lasting and data.device == self._device
         if usable and run.box in (wanted.whole, wanted.exact):
-            self._lent[index] = run_parts(entry, run, data)
+            self._lent[index] = self._views(entry, run, data)
         elif run.box == wanted.exact:
             stretch = data[run.offset : run.offset + wanted.cut(run.box).nbytes]
             self._staged[index] = stretch.to(self._device, copy=True, non_blocking=self._device.type == "cuda")

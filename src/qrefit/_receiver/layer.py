@@ -1,7 +1,7 @@
 """Rebuilds one layer: load, post-process, and fold the result into the storage that the engine already uses."""
 
 from collections.abc import Callable, Collection, Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
@@ -128,6 +128,10 @@ class Layer:
     shortcuts: dict[
         str, tuple[Shortcut, dict[Path, torch.Tensor]]
     ]  # For some busy modules, with the storages to write.
+    _views: dict[int, dict[object, torch.Tensor]] = field(default_factory=dict, init=False)  # Of `in_place`.
+
+    def __post_init__(self) -> None:
+        self._views.update((index, {}) for index, seed in enumerate(self.site.seeds) if seed in self.in_place)
 
     def is_current(self) -> bool:
         """False once anything else has rebound one of the live tensors."""
@@ -142,7 +146,7 @@ class Layer:
         staging.update(self.in_place)
         for seed in self.in_place.keys() - covered - self.unchanged:
             seed.fill(staging[seed])
-        plan.run(site.stacks(image), lambda index: staging[site.seeds[index]], self.compact)
+        plan.run(site.stacks(image), lambda index: staging[site.seeds[index]], self.compact, self._views)
         busy = set(self.busy)
         for name, (shortcut, outputs) in self.shortcuts.items():
             if shortcut.apply(lambda index: staging[site.seeds[index]], outputs):

@@ -12,7 +12,7 @@ from qrefit._errors import QrefitError, SyncError
 from qrefit._manifest import EXPERT, Manifest
 from qrefit._plan.boxes import Need, Parcel, Parts, Run
 from qrefit._receiver.adapter import Adapter
-from qrefit._receiver.assembly import Assembly, KeptScales, Wanted, wanted_of
+from qrefit._receiver.assembly import Assembly, KeptScales, Views, Wanted, wanted_of
 from qrefit._receiver.blank import Blank
 from qrefit._receiver.census import address, dotted, take_census, whole
 from qrefit._receiver.guards import guard_layers, refuse_unplaced
@@ -81,6 +81,7 @@ class Receiver:
         self._scales = KeptScales(manifest, scales)
         self._rollback = Rollback(self.device, self.notices)
         self._assembly: Assembly | None = None
+        self._views = Views()
         self._verifying = False
         self._written: list[str] = []
         self._differing: list[str] = []
@@ -128,7 +129,8 @@ class Receiver:
         """Opens an attempt, and says where its rollback copy is. Live storage is not written yet."""
         self._scales.settle()
         self.learn()
-        self._assembly, self._verifying, self._written, self._differing = self._new_assembly(), verify, [], []
+        self._assembly = Assembly(self.manifest, self._wanted, self.device, self._views)
+        self._verifying, self._written, self._differing = verify, [], []
         if rollback is not None:
             storages = {name: layer.storages for name, layer in self._layers.items() if layer.needs}
             largest = max((sum(map(len, each)) for each in storages.values()), default=0)
@@ -244,8 +246,14 @@ class Receiver:
         """Frees the attempt's staging and its rollback copy."""
         self._assembly, self._verifying, self._written = None, False, []
         self._scales.settle()
+        self._views.turn()
         self._rollback.close()
         self._return_memory()
+
+    def let_go(self) -> None:
+        """Of the buffers that parcels have come in."""
+        self._views.turn()
+        self._views.turn()
 
     def sleep(self) -> None:
         """Before the engine wipes its memory: saves on the host all that a sync would not write again."""

@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
+from types import MappingProxyType
 from typing import NamedTuple
 
 import torch
@@ -92,11 +93,18 @@ class Plan:
     unused: frozenset[str] = frozenset()  # Stacks that make no difference in this rank.
 
     def run(
-        self, stacks: Mapping[str, torch.Tensor], storage: Callable[[int], torch.Tensor], compact: Compact | None = None
+        self,
+        stacks: Mapping[str, torch.Tensor],
+        storage: Callable[[int], torch.Tensor],
+        compact: Compact | None = None,
+        kept: Mapping[int, dict[object, torch.Tensor]] = MappingProxyType({}),
     ) -> None:
+        """`kept` has the views so far of those storages that are the same in every run."""
         copies = compact.choose(self.copies, stacks) if compact and compact.shapes else self.copies
         for stack, index, shape, source, target, value in copies:
-            into = view(storage(index), target.dtype, target.offset, shape, target.stride)
+            views = kept.get(index, {})
+            if (into := views.get((shape, target))) is None:
+                into = views[shape, target] = view(storage(index), target.dtype, target.offset, shape, target.stride)
             if stack is None:
                 into.fill_(value)
             else:

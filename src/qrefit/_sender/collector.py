@@ -4,7 +4,7 @@ import difflib
 import itertools
 import warnings
 from collections.abc import Iterable, Iterator, Sequence, Sized
-from operator import attrgetter
+from operator import attrgetter, is_not
 from typing import Any, NamedTuple
 
 import torch
@@ -60,6 +60,10 @@ class Index:
             if entries[group[0]].has_global:
                 self.slots |= dict.fromkeys(group, self.slot_count)
                 self.slot_count += entries[group[0]].count
+        self.nbytes = {
+            layer: sum(entries[index].nbytes() for group in groups for index in group)
+            for layer, groups in self.groups.items()
+        }
         self.members = {
             layer: sum(entries[index].count for group in groups for index in group)
             for layer, groups in self.groups.items()
@@ -79,7 +83,8 @@ def _checked(entry: Entry, member: int, tensor: torch.Tensor) -> torch.Tensor:
 
 def _is_one_run(tensors: list[torch.Tensor]) -> bool:
     """Whether one launch can read these plain tensors of one shape where they lie."""
-    return len(set(map(_dtype, tensors))) == 1 and len(set(map(_device, tensors))) == 1 and all_ordinary(tensors)
+    alike = len(tensors) == 1 or len(set(map(_dtype, tensors))) == 1 == len(set(map(_device, tensors)))
+    return alike and all_ordinary(tensors)
 
 
 def _misshapen(name: str, tensor: torch.Tensor, shape: torch.Size) -> QrefitError:
@@ -188,9 +193,9 @@ class Collector:
         for piece in pieces:
             entry, slots, cut = self._entries[piece.entry], self._slots[piece.entry], piece.cut(tensor)
             members = range(piece.first, piece.first + piece.count)
-            for member in members:
-                if slots[member] is not None:
-                    raise QrefitError(f"{entry.member_name(member)} comes twice, the second time as {name}.")
+            if any(earlier := list(map(is_not, slots[members.start : members.stop], itertools.repeat(None)))):
+                twice = entry.member_name(members[earlier.index(True)])
+                raise QrefitError(f"{twice} comes twice, the second time as {name}.")
             if cut.dim() > len(entry.shape):
                 self._stacks[piece.entry] = cut
                 slots[:] = [True] * entry.count
@@ -241,15 +246,17 @@ class Collector:
         return whole
 
     def _all_of(self, index: int, one_run: bool) -> list[Members]:
-        return (
-            [Members(index, 0, self._slots[index])] if one_run else self._release(index, 0, self._entries[index].count)
-        )
+        if index in self._stacks:
+            return [Members(index, 0, self._stacks[index].detach())]
+        if one_run:
+            return [Members(index, 0, self._slots[index])]
+        return self._release(index, 0, self._entries[index].count)
 
     def _require_all(self) -> None:
         missing = [
             entry.member_name(member)
             for entry, slots, wanted in zip(self._entries, self._slots, self._index.wanted, strict=True)
-            if wanted
+            if wanted and not all(map(is_not, slots, itertools.repeat(None)))
             for member, slot in enumerate(slots)
             if slot is None
         ]

@@ -36,8 +36,10 @@ class Work(NamedTuple):
         return self.sources.device if isinstance(self.sources, torch.Tensor) else self.sources[0].device
 
     def job(self, tag: int = 0) -> Job:
-        offsets = list(stored_as(self.entry, self.box).offsets(self.offset, len(self.sources)).values())[:3]
-        return Job(self.sources, *offsets)._replace(slot=self.slot + self.box[0][0], tag=tag)
+        (first, stop), start = self.box[0], self.offset
+        edges = stored_as(self.entry, self.box).edges(stop - first)
+        scale, global_scale = edges[1], edges[2] if self.entry.has_global else 0
+        return Job(self.sources, start, start + scale, start + global_scale, self.slot + first, tag)
 
 
 class Encoder:
@@ -92,7 +94,7 @@ class Encoder:
     def _launch(self, out: torch.Tensor, work: list[Work], fault: torch.Tensor) -> None:
         jobs: dict[tuple[str | None, str | None, torch.dtype], list[Job]] = {}
         for each in work:
-            entry, count = each.entry, len(each.sources)
+            entry, count = each.entry, each.box[0][1] - each.box[0][0]
             if entry.format is None and entry.dtype not in _CHECKED:
                 targets = stored_as(entry, each.box).views(out, each.offset, count)["data"]
                 for target, source in zip(targets, each.sources, strict=True):

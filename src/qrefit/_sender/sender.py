@@ -96,15 +96,15 @@ class _Packer:
         self._buffers, self._encoder, self._rechecks = buffers, encoder, recheck
         self._buffer: torch.Tensor | None = None
         self._runs: list[Run] = []
-        self._used = 0
+        self._used = self._room = 0
         self._started: set[str] = set()
         self._unmeasured: list[Members] = []
         self._placed: list[Work] = []
 
-    def _work(self, members: Members, offset: int = 0) -> Work:
+    def _work(self, members: Members) -> Work:
         index, first, sources = members
         entry = self._entries[index]
-        return Work(entry, members_box(entry, first, len(sources)), sources, offset, self._index.slots.get(index, 0))
+        return Work(entry, members_box(entry, first, len(sources)), sources, 0, self._index.slots.get(index, 0))
 
     def _recheck(self, members: Members) -> None:
         index, first, sources = members
@@ -118,26 +118,27 @@ class _Packer:
         if not batch:
             return
         layer = self._entries[batch[0].entry].layer
-        if self._buffer is not None and layer not in self._started:
-            # The receiver copies a layer that straddles buckets, so start a new one if that avoids it.
-            size = sum(self._entries[i].nbytes() for group in self._index.groups[layer] for i in group)
-            if len(self._buffer) - self._used < size <= len(self._buffer):
-                yield from self.finish()
+        # The receiver copies a layer that straddles buckets, so start a new one if that avoids it.
+        if layer not in self._started and self._room - self._used < self._index.nbytes[layer] <= self._room:
+            yield from self.finish()
         self._started.add(layer)
         self._unmeasured += [members for members in batch if self._entries[members.entry].has_global]
         for index, first, sources in batch:
-            entry = self._entries[index]
-            while len(sources):
+            entry, left = self._entries[index], len(sources)
+            while left:
                 if self._buffer is None:
                     self._buffer = next(self._buffers)
-                count = _fitting(entry, len(sources), len(self._buffer) - self._used)
-                self._recheck(Members(index, first, sources))
+                    self._room = len(self._buffer)
+                count = _fitting(entry, left, self._room - self._used)
+                if self._rechecks:
+                    self._recheck(Members(index, first, sources))
                 if count:
-                    self._placed.append(self._work(Members(index, first, sources[:count]), self._used))
-                    self._runs.append(Run(index, self._placed[-1].box, self._used))
+                    box, placed = members_box(entry, first, count), sources if count == left else sources[:count]
+                    self._placed.append(Work(entry, box, placed, self._used, self._index.slots.get(index, 0)))
+                    self._runs.append(Run(index, box, self._used))
                     self._used += entry.nbytes(count)
+                if left := left - count:
                     first, sources = first + count, sources[count:]
-                if len(sources):
                     yield from self.finish()
 
     def launch(self) -> None:

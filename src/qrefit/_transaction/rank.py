@@ -143,6 +143,7 @@ class Rank:
 
     def _detach(self, token: str) -> None:
         if opened := self._opened.pop(token, None):
+            self.receiver.let_go()
             opened.close()
 
     def _inlet(self, token: str) -> Inlet:

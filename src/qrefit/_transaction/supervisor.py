@@ -16,9 +16,10 @@ import psutil
 from qrefit._transaction.messages import Pulse, Typed, Unanswered
 from qrefit._transaction.pulses import Pulses
 from qrefit._transport.hosts import host_id
-from qrefit._transport.threads import in_background
+from qrefit._transport.threads import Spares
 from qrefit._transport.wire import Message
 
+_THREADS = Spares("qrefit-step")
 _LOOKS_PER_LEASE = 8
 _MAX_LOOK_SECONDS = 1.0
 _WAKING_SECONDS = 0.1
@@ -122,7 +123,7 @@ class Supervisor:
         if any(time.monotonic() - since >= lease for since in self._seen_since.values()):
             time.sleep(_WAKING_SECONDS)  # It may have been continued just now, and not have had a pulse yet.
             self._look(lease)
-        started, overdue, future = time.monotonic(), self._overdue, in_background("qrefit-step", step)
+        started, overdue, future = time.monotonic(), self._overdue, _THREADS.submit(step)
         future.add_done_callback(self._forget_signs)
         while True:
             concurrent.futures.wait([future], min(lease / _LOOKS_PER_LEASE, _MAX_LOOK_SECONDS))

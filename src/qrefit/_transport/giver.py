@@ -84,7 +84,7 @@ class Shelf:
     def get(self, request: Message, lends: str | None, timeout: float) -> Cargo | None:
         """The cargo, or None if it is not there within `timeout`. Each lane asks from a thread of its own.
 
-        GPU work that writes the cargo must be finished, or queued on the calling thread's current stream.
+        GPU work that writes the cargo must be finished, or if that has no `memory`, queued on this thread's stream.
         """
         key = self._key(request)
         with self._changed:
@@ -170,7 +170,8 @@ class Giver:
             if (cargo := self._shelf.get(request, lends, min(TICK, self._lease / 8))) is not None:
                 if cargo.data.dtype != torch.uint8 or cargo.data.ndim != 1 or not cargo.data.is_contiguous():
                     raise OSError("a cargo's data must be flat, contiguous uint8")
-                if cargo.data.is_cuda and cargo.filling is None:
+                # A bucket's bytes are there. Its stream may by now hold the kernels of the next.
+                if cargo.data.is_cuda and cargo.filling is None and cargo.memory is None:
                     torch.cuda.current_stream(cargo.data.device).synchronize()
                 return cargo
             waiting(self._shelf.is_alive())

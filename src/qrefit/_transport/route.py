@@ -9,8 +9,10 @@ from typing import Any
 
 from qrefit._errors import SyncError
 from qrefit._transport.depot import Depot
-from qrefit._transport.threads import in_background
+from qrefit._transport.threads import Spares
 from qrefit._transport.wire import HEADER_BYTES, VERSION, Message, Payload, frame_size, unframe
+
+_THREADS = Spares("qrefit-route")
 
 
 def _is_loopback(request: Any) -> bool:
@@ -77,6 +79,6 @@ async def respond(request: Any, coordinator: Any, keys: Sequence[str], *, open_t
                 frame.add(chunk)
             unless_read.pop_all()
         # Not on the loop's few threads, where a heartbeat could queue behind messages that wait for a drain.
-        return JSONResponse(await asyncio.wrap_future(in_background("qrefit-route", answer)))
+        return JSONResponse(await asyncio.wrap_future(_THREADS.submit(answer)))
     except (SyncError, ClientDisconnect) as error:
         return JSONResponse({"qrefit": VERSION, "error": str(error)}, 400, {"Connection": "close"})

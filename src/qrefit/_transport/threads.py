@@ -3,6 +3,7 @@
 `ThreadPoolExecutor` does not suit: it refuses work once the main thread has ended, and then waits for its own for ever.
 """
 
+import os
 import queue
 import threading
 from collections.abc import Callable
@@ -41,9 +42,34 @@ class Serial:
 
     def submit(self, work: Callable[[], T]) -> Future[T]:
         future: Future[T] = Future()
+        future.set_running_or_notify_cancel()
         self._jobs.put((future, work))
         return future
 
     def close(self) -> None:
         """The thread ends after the calls that it has been given."""
         self._jobs.put(None)
+
+
+class Spares:
+    """As `in_background`, on threads that are used again. Starting one takes as long as a message does."""
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+        self._idle: list[tuple[int, Serial]] = []  # With the process, since a fork has none of its parent's threads.
+
+    def submit(self, work: Callable[[], T]) -> Future[T]:
+        try:
+            process, thread = self._idle.pop()
+        except IndexError:
+            process = 0
+        if process != os.getpid():
+            thread = Serial(self._name)
+
+        def run() -> T:
+            try:
+                return work()
+            finally:
+                self._idle.append((os.getpid(), thread))
+
+        return thread.submit(run)
