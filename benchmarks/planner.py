@@ -1,7 +1,7 @@
 """The planner's time and balance for a model of a trillion parameters. It needs no weights, no GPU and no download.
 
     python benchmarks/planner.py [--trainer-ranks 1024] [--tp-size 16] [--ep-size 16] [--replicas 32]
-    python benchmarks/planner.py --projection 0.9    # the table of docs/projection.md, at this efficiency of a link
+    python benchmarks/planner.py --projection 0.83   # the table of docs/projection.md, at this efficiency of a link
 
 The model has Kimi-K2's shape. One process does all that a trainer rank does once for each layout, with the real
 `ShardedSource`: it unpickles every rank's layout, plans tiles and rounds, and lays out its own buckets. It then counts
@@ -142,14 +142,14 @@ def projected(model, recipe, ranks, tp_size, efficiency):
         "The model, GB": sum(entry.nbytes() for entry in entries) / 1e9,
         "Most that a trainer rank sends, GB": np.add(traffic.sent, traffic.seams).max() / 1e9,
         "Most that an engine rank receives, GB": received,
-        "GPU work, s": 0.108 / 15 * received,
+        "GPU work, s": 0.120 / 15 * received,
     }
     for gbps in (400, 100, 10):
         column[f"Plain sync at {gbps} Gbit/s, s"] = max(traffic.seconds(gbps) / efficiency, column["GPU work, s"])
     return column | {
-        "Delta sync at 1 Gbit/s or more, s": 1.79 / 15 * received,
-        "Staged or delta pause, image on the GPU, s": 0.006 + 0.016 / 15 * received,
-        "The same, image on the host, s": 0.006 + received / 52,
+        "Delta sync at 1 Gbit/s or more, s": 2.27 / 15 * received,
+        "Staged or delta pause, image on the GPU, s": 0.018 + 0.021 / 15 * received,
+        "The same, image on the host, s": 0.018 + received / 50,
     }
 
 
