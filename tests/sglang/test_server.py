@@ -14,6 +14,7 @@ import psutil
 import pytest
 import requests
 import torch
+from prometheus_client.parser import text_string_to_metric_families
 
 import qrefit
 from qrefit._transport import wire
@@ -43,7 +44,9 @@ def started(folders, tmp_path_factory):
     """The server, and the logprobs of stock cold loads of A and B."""
     root, cold = tmp_path_factory.mktemp("servers"), []
     options = [] if OLD else ["--moe", "mxfp4"]
-    with servers.running(servers.qrefit_serve(folders[0], *options), root) as server:
+    with servers.running(
+        servers.qrefit_serve(folders[0], *options), root, enable_metrics=True, log_level="info"
+    ) as server:
         for name, folder in zip("ab", folders, strict=True):
             qrefit.save(folder, RECIPE, root / name, dialect="sglang")
             with servers.running(servers.stock_serve(root / name), root / name) as stock:
@@ -81,6 +84,28 @@ def test_there_and_back_equals_cold_loads(server, cold, weights, transport, used
             assert server.logprobs() == cold[which]
             assert link.verify(weights[which]) == [] != link.verify(weights[1 - which])
         assert link._census() == before
+
+
+def test_metrics_and_the_log_tell_of_each_sync(server, weights):
+    def metrics():
+        families = text_string_to_metric_families(requests.get(f"{server.url}/metrics", timeout=60).text)
+        samples = (sample for family in families for sample in family.samples if sample.name.startswith("qrefit_"))
+        return {" ".join([each.name.removeprefix("qrefit_"), *each.labels.values()]): each.value for each in samples}
+
+    before = metrics()
+    with connect(server, bucket_bytes=300_000) as link:
+        report = link.sync(weights[1], version=41)
+        with server.fault("rank-0"), pytest.raises(qrefit.SyncError):
+            link.sync(weights[0])
+        assert "injected" in link.status()[0].last_error.message
+    after = metrics()
+    grown = {name: value - before[name] for name, value in after.items()}
+    assert [after[name] for name in ("version", "state serving", "state updating", "state blocked")] == [41, 1, 0, 0]
+    assert [grown[f"{name}_total"] for name in ("syncs", "failures", "rollbacks")] == [1, 1, 1]
+    assert grown["pause_seconds_count"] == 2 and grown["pause_seconds_sum"] > report.pause_seconds
+    assert report.bytes_sent <= grown["received_bytes_total"] < 2 * report.bytes_sent
+    commit, rollback = (line for line in server.log.read_text().splitlines() if "version 41:" in line)
+    assert "qrefit committed" in commit and "rolled back" in rollback and "injected" in rollback
 
 
 def test_the_prefix_cache_is_flushed(server, weights):

@@ -3,6 +3,7 @@
 from concurrent.futures import ThreadPoolExecutor, wait
 
 import pytest
+import requests
 
 import qrefit
 from qrefit._transaction.messages import Score
@@ -153,3 +154,12 @@ def test_the_check_passes(server, folders, weights):
         link.sync(weights[1])
     report = run("in_process.check", server.url, KEY, folders[1])
     assert 0 < report.distance < report.bound
+
+
+def test_metrics_and_the_log_tell_of_a_sync(server, weights):
+    with qrefit.connect(server.wait().url, api_key=KEY) as link:
+        link.sync(weights[0], version=4100)
+        syncs = link.status()[0].counts["syncs"]
+    metrics = requests.get(f"{server.url}/metrics", timeout=60).text.splitlines()
+    assert {"qrefit_version 4100.0", 'qrefit_state{state="serving"} 1.0', f"qrefit_syncs_total {syncs}.0"} <= {*metrics}
+    assert (server.folder / "log").read_text().count("qrefit committed version 4100:") == 1

@@ -2,7 +2,7 @@
 
 import typer
 
-from qrefit._cli import bench, check, demo, export, mismatch, plan, push, selftest, serve, verify
+from qrefit._cli import bench, check, demo, export, mismatch, plan, push, selftest, serve, status, verify
 from qrefit._cli.reporting import reported
 
 app = typer.Typer(
@@ -24,6 +24,7 @@ app.command()(reported(plan.plan))
 app.command()(reported(export.export))
 app.command(context_settings=serve.PASS_ON)(reported(serve.serve))
 app.command()(reported(push.push))
+app.command()(reported(status.status))
 app.command()(reported(verify.verify))
 app.command()(reported(check.check))
 app.command()(reported(mismatch.mismatch))

@@ -89,6 +89,7 @@ class Attempt:
         self._buffers: list[SharedMemory] = []
         self._next_version: int | None = None  # Known once the lanes are open.
         self._image_rounds = self._nbytes = 0
+        self.progress: float | None = None  # The share of this rank's bytes that have gone out.
         self._seconds: Counter[str] = Counter()
         self.halted: Halted | None = None  # A failure on one of several ranks.
         for replica in self._replicas:
@@ -168,6 +169,7 @@ class Attempt:
             self._route()
             outlet.offer_bucket(self.id, number, bucket, self._buffers[number % len(self._buffers)])
             self._nbytes += len(bucket.data)
+            self.progress = min(self._nbytes / max(source.nbytes, 1), 1)
             with self._with_engines():
                 self._post_round(number, len(self._buffers))
 
@@ -208,6 +210,7 @@ class Attempt:
         with self._timed("wait"):
             for number in range(self._image_rounds):
                 self._post_round(number, _AHEAD)
+                self.progress = (number + 1) / self._image_rounds
             _wait([future for posted in self._rounds for future in posted])
         version = self._next_version if version is None else version
         assert version is not None
@@ -272,9 +275,10 @@ class Attempt:
             raise
 
     def _abort(self, replicas: Sequence[Replica], cause: str | None = None) -> str:
+        told = str(cause or self.halted or "")[: m.MAX_CAUSE]
         for replica in replicas:  # `abort` waits its turn, which may be behind a drain.
-            replica.tell(m.Interrupt(attempt=self.id))
-        for future in [replica.post(m.Abort(attempt=self.id)) for replica in replicas]:
+            replica.tell(m.Interrupt(attempt=self.id, cause=told))
+        for future in [replica.post(m.Abort(attempt=self.id, cause=told)) for replica in replicas]:
             future.result()
         lines = [_sentence(cause)] if cause else []
         for replica in replicas:

@@ -7,7 +7,7 @@ import warnings
 import weakref
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import Future
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
@@ -17,8 +17,11 @@ from qrefit._link.attempt import Attempt, Outcome, Parts, combined, opening
 from qrefit._link.members import Members, join, require_one_model
 from qrefit._link.outlet import Outlet
 from qrefit._link.pending import Pending
+from qrefit._link.progress import progress_bar
+from qrefit._link.replica import result_of
 from qrefit._link.report import SyncReport
 from qrefit._link.routes import Routes
+from qrefit._link.status import EngineReport
 from qrefit._recipe import Recipe
 from qrefit._sender import Source
 from qrefit._sharded.ranks import Halted, Ranks
@@ -62,7 +65,7 @@ class Link:
         outlet = Outlet(self._manifest, self._options)
         self._parts = Parts(ranks, self._replicas, source, outlet, Routes(ranks, outlet, self._options))
         self._agreement = Agreement(self._replicas)
-        self._turns = itertools.count()
+        self._turns, self._is_new = itertools.count(), True
         self._busy = threading.Lock()
         self._pending: Pending | None = None
         self._finalizer = weakref.finalize(self, _close, self._parts, self._id)
@@ -73,6 +76,26 @@ class Link:
         """The engine's recipe, with `activations` as its kernels really treat them."""
         return self._manifest.served_recipe
 
+    @property
+    def version(self) -> int | None:
+        """The version that all engines served when they were last heard. None if they differ, or one serves none."""
+        versions = {status.version for status in self._all_engines()}
+        return versions.pop() if len(versions) == 1 else None
+
+    def status(self) -> tuple[EngineReport, ...]:
+        """Asks each engine for its state, version, recipe, ranks, last sync and last error.
+
+        Any thread may call it, also during a sync. An engine that does not answer has the state `unknown`. With a
+        process group it is no collective call, and tells of this rank's engines.
+        """
+        self._require_usable()
+        asked = {each: in_background("qrefit-status", each.report) for each in self._replicas if each.is_remote}
+        return tuple(result_of(asked[each]) if each in asked else each.report() for each in self._replicas)
+
+    def _all_engines(self) -> tuple[EngineStatus, ...]:
+        heard = self._heard | {self._ranks.rank: self._own_engines()}
+        return tuple(status for rank in sorted(heard) for status in heard[rank])
+
     def _own_engines(self) -> tuple[EngineStatus, ...]:
         return tuple(replica.status for replica in self._replicas)
 
@@ -82,8 +105,7 @@ class Link:
         try:
             yield
         except SyncError as error:
-            heard = self._heard | {self._ranks.rank: self._own_engines()}
-            error.engines = tuple(status for rank in sorted(heard) for status in heard[rank])
+            error.engines = self._all_engines()
             raise
 
     @contextmanager
@@ -171,8 +193,9 @@ class Link:
         with self._naming_engines(), self._alone():
             attempt, handover = self._prepare(call, weights, version)
             outcomes: dict[int, Outcome] = {}
+            shown, self._is_new = self._is_new and not self._ranks.rank, False
             try:
-                with attempt.aborting():
+                with progress_bar(lambda: attempt.progress) if shown else nullcontext(), attempt.aborting():
                     attempt.start(self._options.bucket_bytes)
                     outcomes, late = self._finish_together(attempt, version)
             finally:

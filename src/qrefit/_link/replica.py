@@ -13,6 +13,7 @@ from typing import Any
 from urllib.parse import urlsplit
 
 from qrefit._errors import EngineStatus, SyncError
+from qrefit._link.status import EngineReport, read_status
 from qrefit._manifest import Manifest
 from qrefit._transaction import LocalEngine
 from qrefit._transaction import messages as m
@@ -55,6 +56,7 @@ class Replica:
     def __init__(self, engine: Any, endpoint: Endpoint, lease: float) -> None:
         self.engine, self.endpoint, self._lease = engine, endpoint, lease
         self.is_local = isinstance(endpoint, LocalEngine)
+        self.is_remote = isinstance(endpoint, HttpEndpoint)
         self.status = EngineStatus(endpoint.name, "unknown", None)
         self._silent = False
         self._beats_over = threading.Event()
@@ -159,6 +161,21 @@ class Replica:
         if "error" in reply:
             raise SyncError(reply["error"])
         return reply
+
+    def report(self) -> EngineReport:
+        """It uses no heartbeats and changes nothing of an attempt, so it may run beside one."""
+        message, name = m.Status(lease=self._lease).to_dict(), self.endpoint.name
+        try:
+            if isinstance(self.endpoint, HttpEndpoint):
+                reply = self.endpoint.call(message, timeout=min(_TELL_SECONDS, self._lease))
+            else:
+                reply = self.endpoint.call(message)
+        except OSError as error:
+            reply = {"error": f"It cannot be reached: {error}."}
+        report = read_status(name, reply)
+        if self._beats_over.is_set():
+            self.status = EngineStatus(name, report.state, report.version)
+        return report
 
     def _step(self, request: m.InAttempt, upload: Future[list[Future[None]]] | None) -> None:
         started = time.perf_counter()

@@ -22,6 +22,8 @@ class Source(Protocol):
 
     # Counts the changes to what any rank holds.
     epoch: int
+    # What this rank sends in a sync. Known once it is open.
+    nbytes: int
 
     def open(self, handover: Handover) -> None:
         """All that comes before the first bucket and needs no engine."""

@@ -65,7 +65,7 @@ class ShardedSource:
         self._manifest, self._ranks, self._index = manifest, ranks, Index(manifest, with_frozen=False)
         # Fragments travel rounded to the model's dtype, so that no float32 master does.
         self._wide = [replace(entry, format=None, rule=None) for entry in manifest.entries]
-        self.epoch = 0
+        self.epoch = self.nbytes = 0
         self._layout: list[tuple[int, Box]] | None = None
         self._tiles: dict[int, list[Tile]] = {}
         self._measured: list[tuple[int, Box]] = []
@@ -128,6 +128,7 @@ class ShardedSource:
         ranks.vote()
         if problem is not None:
             raise Halted(problem, QrefitError)
+        self.nbytes = sum(tile.nbytes for each in self._tiles.values() for tile in each if tile.owner == ranks.rank)
         tiles = (tile for index in self._index.slots for tile in self._tiles[index])
         pieces = ((tile.entry, *piece) for tile in tiles for piece in tile.fragments or [(tile.owner, tile.box)])
         self._layout, self._measured = layout, [(index, box) for index, rank, box in pieces if rank == ranks.rank]

@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING, Any, Protocol
 from qrefit._errors import QrefitError, SyncError
 from qrefit._transaction import messages as m
 from qrefit._transaction.images import Images
+from qrefit._transaction.journal import Journal
 from qrefit._transaction.scores import Scores
 from qrefit._transaction.transaction import GIVEN_UP, Transaction
 from qrefit._transaction.uploads import Uploads
@@ -69,8 +70,16 @@ class Coordinator:
     has a `supervisor`. Without one, each step runs in the thread that brings its message.
     """
 
-    def __init__(self, host: Host, *, blocked: str | None = None, supervisor: "Supervisor | None" = None) -> None:
-        self._host, self._supervisor = host, supervisor
+    def __init__(
+        self,
+        host: Host,
+        *,
+        blocked: str | None = None,
+        supervisor: "Supervisor | None" = None,
+        journal: Journal | None = None,
+    ) -> None:
+        self._host, self._supervisor, self._journal = host, supervisor, journal or Journal()
+        self._recipe: Message | None = None
         self._lock = threading.RLock()
         self._attempts: dict[str, Transaction] = {}
         self._open: Transaction | None = None
@@ -83,7 +92,11 @@ class Coordinator:
         self.blocked = blocked
         self.asleep = False
         self.max_payload = 0  # Known from the first handshake on.
-        host.publish(self.version, blocked)
+        self._publish()
+
+    def _publish(self) -> None:
+        self._host.publish(self.version, self.blocked)
+        self._journal.note_state(**self._status())
 
     def handle(self, message: Message, payload: Any = b"") -> Message:
         """Any thread may call it. A repeated message is answered as before, and applied once."""
@@ -96,10 +109,20 @@ class Coordinator:
             if isinstance(request, m.Put):
                 self.uploads.put(request, payload, self._attempt_of(request))
                 return {"qrefit": VERSION}
-            reply = self._supervised(request, payload)
+            reply = self._report(request) if isinstance(request, m.Status) else self._supervised(request, payload)
         except QrefitError as error:
             reply = {"error": str(error)}
         return {"qrefit": VERSION, **self._status(), **reply}
+
+    def _report(self, request: m.Status) -> Message:
+        """It waits for the ranks only if they have never been met, and then no attempt can be open."""
+        if self._recipe is None and "error" in (reply := self._supervised(m.Hello(lease=request.lease), b"")):
+            return reply
+        ranks = [{key: rank[key] for key in ("hostname", "pid", "device")} for rank in self._members]
+        report = {"reason": self.blocked, "recipe": self._recipe, "ranks": ranks, **self._journal.summary()}
+        if trouble := self._supervisor and self._supervisor.trouble():
+            report |= {"state": "unknown", "version": None, "reason": trouble}
+        return report
 
     def _attempt_of(self, request: m.Request) -> Transaction | None:
         return self._attempts.get(request.attempt) if isinstance(request, m.InAttempt) else None
@@ -160,7 +183,7 @@ class Coordinator:
         if attempt := self._attempt_of(request):
             attempt.renewed = time.monotonic()
             if isinstance(request, m.Interrupt):
-                attempt.interrupted = True
+                attempt.interrupted, attempt.cause = True, request.cause
 
     def _ranks(self, step: m.Typed) -> list[Message]:
         try:
@@ -219,6 +242,8 @@ class Coordinator:
                 return self._pushed(attempt, request, payload)
             case m.Commit():
                 return self._commit(attempt, request)
+            case m.Abort():
+                attempt.cause = request.cause
         raise SyncError(GIVEN_UP)
 
     def _hello(self) -> Message:
@@ -227,7 +252,8 @@ class Coordinator:
             raise SyncError("The engine's ranks have different manifests. Install the same packages on every host.")
         self._members, self.max_payload = ranks, ranks[0]["max_payload"]
         unwatched = [] if self._supervisor is None else self._supervisor.meet(ranks, self._ranks)
-        manifest = self._ranks(m.Describe())[0]["manifest"]
+        described = self._ranks(m.Describe())[0]
+        manifest, self._recipe = described["manifest"], described["recipe"]
         abilities = {"deadlines": True, "shares": True}
         return description | abilities | {"ranks": ranks, "manifest": manifest, "unwatched": unwatched}
 
@@ -294,6 +320,7 @@ class Coordinator:
         self._pause(attempt)
         drained = time.perf_counter() - started
         attempt.require_awaited()  # Or else the trainer has filled the buffer anew.
+        attempt.wrote = not attempt.begin.verify
         ranks = self._ranks(step)
         times = {"drain": drained, "rebuild": max(rank["seconds"] for rank in ranks)}
         return times | {"bytes": [rank.get("bytes", 0) for rank in ranks]}
@@ -316,12 +343,14 @@ class Coordinator:
         else:
             reply = self._rebuild(attempt, m.Rebuild(**pull))
         self.uploads.depot.release(request.attempt, request.number)
+        attempt.received += sum(reply["bytes"])
         return reply
 
     def _pushed(self, attempt: Transaction, request: m.Bucket | m.Chunk, payload: Any) -> Message:
         if attempt.begin.shares or isinstance(request, m.Chunk) != bool(attempt.begin.image):
             raise SyncError("Rounds, buckets and chunks of an image cannot be mixed in one attempt.")
         attempt.token = request.token or attempt.token
+        attempt.received += (len(payload) or request.nbytes) * len(self._members)
         if isinstance(request, m.Bucket):
             attempt.count_round(request.number)
         else:
@@ -335,6 +364,7 @@ class Coordinator:
     def _pause(self, attempt: Transaction) -> None:
         if attempt.paused_at is None and not attempt.begin.verify:
             attempt.paused_at = time.perf_counter()
+            self._journal.note_state(**self._status())
             self._host.pause(attempt.begin.in_flight, attempt.drain_check())
 
     def _commit(self, attempt: Transaction, request: m.Commit) -> Message:
@@ -370,7 +400,7 @@ class Coordinator:
 
     def _block(self, reason: str) -> None:
         self.version, self.blocked = None, reason
-        self._host.publish(None, reason)
+        self._publish()
 
     def _resume(self, attempt: Transaction, outcome: Message) -> tuple[Message, bool | None]:
         """The outcome and the host's answer. If the engine cannot go on, that is a failure, and requests fail too."""
@@ -390,12 +420,16 @@ class Coordinator:
         if "committed" in outcome:
             self.version = self._last_version = outcome["committed"]
             self.blocked, self._images.name = None, attempt.image
-            self._host.publish(self.version, None)
+            self._publish()
         attempt.over.set()
         ended = None
         if attempt.paused_at is not None:
             outcome, ended = self._resume(attempt, outcome)
             outcome["pause_seconds"] = time.perf_counter() - attempt.paused_at
+        self._journal.note_state(**self._status())
+        if not attempt.begin.verify and not attempt.noted:
+            attempt.noted = True
+            self._journal.note_end(attempt, outcome, self.version)
         if self._images.name is None:
             self._images.drop()
         if not ended:
@@ -435,5 +469,5 @@ class Coordinator:
                     self.blocked = f"Its weights were released, and could not be restored. {error}"
                 else:
                     self.version, self.blocked = version, None
-                self._host.publish(self.version, self.blocked)
+                self._publish()
                 self._tidy(m.End())

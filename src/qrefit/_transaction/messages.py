@@ -20,6 +20,7 @@ IN_FLIGHT = ("drain", "abort", "continue")
 PLACES = ("auto", "gpu", "host")
 LEASE_SECONDS = 60
 MAX_LEASE_SECONDS = 3600
+MAX_CAUSE = 1000
 
 Check = Callable[[Any], bool]
 
@@ -127,6 +128,10 @@ class Hello(Request, op="hello", request=True, step=True):
     """Asks for the manifest, and for what each rank is."""
 
 
+class Status(Request, op="status", request=True):
+    """Asks how the engine is, and how its syncs went. It waits for no other request."""
+
+
 class Census(Request, op="census", request=True, step=True):
     """Asks for each live tensor's address and content hash."""
 
@@ -203,7 +208,13 @@ class Commit(InAttempt, op="commit", request=True):
     image: OptionalText = None
 
 
-class Abort(InAttempt, op="abort", request=True):
+class GivingUp(InAttempt):
+    """A request that ends an attempt early. The `cause` is for the engine's log."""
+
+    cause: Annotated[str | None, _or_none(lambda value: isinstance(value, str) and len(value) <= MAX_CAUSE)] = None
+
+
+class Abort(GivingUp, op="abort", request=True):
     """Undoes an attempt."""
 
 
@@ -211,7 +222,7 @@ class Heartbeat(InAttempt, op="heartbeat", request=True):
     """Renews an attempt's lease."""
 
 
-class Interrupt(InAttempt, op="interrupt", request=True):
+class Interrupt(GivingUp, op="interrupt", request=True):
     """Calls off what an attempt waits for."""
 
 

@@ -3,6 +3,7 @@
 import json
 import logging
 import os
+import socket
 import time
 import uuid
 from collections.abc import Callable
@@ -100,7 +101,7 @@ class Rank:
             case m.Hello():
                 return self._on_hello()
             case m.Describe():
-                return {"manifest": receiver.manifest.to_dict()}
+                return {"manifest": receiver.manifest.to_dict(), "recipe": receiver.manifest.served_recipe._to_dict()}
             case m.Pulse():
                 self._pulse = self._pulse or start_pulse(self._id)
                 return {"address": self._pulse}
@@ -117,6 +118,7 @@ class Rank:
         # The most that one bucket can need: all of the model, with each member aligned as a run of its own.
         limit = sum(entry.nbytes(1) * entry.count for entry in manifest.entries)
         place = {"id": self._id, "device": self.receiver.device.type, "host": host_id(), "pid": os.getpid()}
+        place["hostname"] = socket.gethostname()
         scales = {"keeps_scales": True, "calibrated": self.receiver.is_calibrated()}
         return {"digest": manifest.digest, "max_payload": limit, "store": store_address(), **scales, **place}
 

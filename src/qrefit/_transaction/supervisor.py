@@ -23,6 +23,7 @@ _THREADS = Spares("qrefit-step")
 _LOOKS_PER_LEASE = 8
 _MAX_LOOK_SECONDS = 1.0
 _WAKING_SECONDS = 0.1
+_DEAD = (psutil.STATUS_DEAD, psutil.STATUS_ZOMBIE)
 _STOPPED = (psutil.STATUS_STOPPED, psutil.STATUS_TRACING_STOP)
 
 
@@ -102,7 +103,7 @@ class Supervisor:
 
     def _look(self, lease: float) -> None:
         for process, rank in self._children.items():
-            if _status(process) in (psutil.STATUS_DEAD, psutil.STATUS_ZOMBIE):
+            if _status(process) in _DEAD:
                 raise Unanswered(f"The engine's rank {rank} (process {process.pid}) has died. Restart the engine.")
         now = time.monotonic()
         self._seen_since = times = {sign: self._seen_since.get(sign, now) for sign in self._signs()}
@@ -111,6 +112,13 @@ class Supervisor:
                 raise Unanswered(
                     f"The engine's {sign.who} has been stopped for {lease:g} s. Continue it, or restart the engine."
                 )
+
+    def trouble(self) -> str | None:
+        """Which of the ranks that this process has started is dead or stopped right now, if any is."""
+        for process, rank in self._children.items():
+            if (status := _status(process)) in (*_DEAD, *_STOPPED):
+                return f"Its rank {rank} (process {process.pid}) {'has died' if status in _DEAD else 'is stopped'}."
+        return None
 
     def _forget_signs(self, step: Future[Message]) -> None:
         self._seen_since = {}

@@ -1,6 +1,5 @@
 """One attempt as the engine sees it: its terms, its deadlines and its outcome."""
 
-import logging
 import math
 import threading
 import time
@@ -11,7 +10,6 @@ from qrefit._errors import SyncError
 from qrefit._transaction.messages import Begin
 from qrefit._transport.wire import Message
 
-_log = logging.getLogger("qrefit")
 GIVEN_UP = "The trainer gave this attempt up."
 
 
@@ -21,13 +19,19 @@ class Transaction:
 
     begin: Begin
     token: str  # Of the lanes or buffers that it uses.
+    started: float = field(default_factory=time.monotonic)
     renewed: float = field(default_factory=time.monotonic)
     paused_at: float | None = None
     replies: dict[object, Message] = field(default_factory=dict)
     rounds: int = 0
+    received: int = 0  # Bytes, over all ranks.
+    wrote: bool = False  # Whether the ranks were told to write live storage.
     from_image: bool = False  # A rollback rebuilds from the image, and not from a copy of live storage.
     image: str | None = None  # The name of the image that it commits.
     interrupted: bool = False
+    cause: str | None = None  # Why, in the trainer's words.
+    lapsed: bool = False  # Whether its lease has ended.
+    noted: bool = False  # Whether the journal has its outcome.
     abandoned: str | None = None  # What the trainer was told, when a step was answered before it had ended.
     outcome: Message | None = None
     over: threading.Event = field(default_factory=threading.Event)
@@ -69,7 +73,7 @@ class Transaction:
         if self.interrupted:
             raise SyncError(GIVEN_UP)
         if time.monotonic() >= self.renewed + self.begin.lease:
-            _log.warning("The trainer has been silent for %g s, so its sync is abandoned.", self.begin.lease)
+            self.lapsed = True
             raise SyncError(f"The trainer was silent for {self.begin.lease:g} s, so its lease ended.")
 
     def drain_check(self) -> Callable[[], None]:

@@ -10,6 +10,7 @@ from typing import Any, Protocol, TypeVar
 
 from qrefit._errors import EngineBlocked
 from qrefit._transaction import Coordinator
+from qrefit._transaction.journal import Journal
 from qrefit._transaction.scores import Scores
 from qrefit._transaction.supervisor import Supervisor
 from qrefit._transport.wire import Message
@@ -43,7 +44,7 @@ class Front:
     Make it on the event loop. New requests wait here during a sync, where vLLM's own pause would reject them.
     """
 
-    def __init__(self, client: Client) -> None:
+    def __init__(self, client: Client, journal: Journal | None = None) -> None:
         self._client = client
         self._loop = asyncio.get_running_loop()
         self._open = asyncio.Event()
@@ -51,7 +52,7 @@ class Front:
         self._entering = 0
         self._blocked: str | None = None
         self._version: int | None = None
-        self.coordinator = Coordinator(self, supervisor=Supervisor())
+        self.coordinator = Coordinator(self, supervisor=Supervisor(), journal=journal)
 
     async def admit(self, enter: Callable[[], Awaitable[T]]) -> T:
         """Has a request `enter` the scheduler, once no sync is in progress."""

@@ -32,6 +32,7 @@ from qrefit._recipe import Recipe
 from qrefit._recipe.activations import FLOAT_SCALES, Activations, Rounding, joined
 from qrefit._sender import quantized_runs
 from qrefit._transaction import Rank
+from qrefit._transaction.journal import Journal
 from qrefit._transaction.scores import Scores
 from qrefit._transport.http import ROUTE
 from qrefit._transport.route import respond
@@ -275,7 +276,8 @@ class Middleware:
         self._front: Front | None = None
 
     async def _start(self, engine: Any) -> Front:
-        front, add_request = Front(_Client(engine)), engine.add_request
+        journal = Journal("vllm.qrefit", metrics=True)  # vLLM shows only the lines of its own loggers.
+        front, add_request = Front(_Client(engine), journal), engine.add_request
 
         async def gated(*args: Any, **kwargs: Any) -> Any:
             try:

@@ -13,6 +13,7 @@ from typing import Any, TypeVar
 
 from qrefit._errors import EngineBlocked, SyncError
 from qrefit._transaction import Coordinator
+from qrefit._transaction.journal import Journal
 from qrefit._transaction.messages import Continue, End, Suspend, Typed
 from qrefit._transaction.scores import Scores
 from qrefit._transaction.supervisor import Supervisor
@@ -60,7 +61,8 @@ class Front:
         self._version: int | None = None
         blocked = "It started on dummy weights." if server_args.load_format == "dummy" else None
         supervisor = Supervisor(title="sglang::", spread=server_args.nnodes > 1)
-        self.coordinator = Coordinator(self, blocked=blocked, supervisor=supervisor)
+        journal = Journal(metrics=bool(server_args.enable_metrics))
+        self.coordinator = Coordinator(self, blocked=blocked, supervisor=supervisor, journal=journal)
         tokenizer._qrefit_front = self
 
     @contextmanager
