@@ -32,7 +32,8 @@ def connect(
     """Opens a link to an `EmbeddedEngine`, an `sglang.Engine`, a URL, or a list of these.
 
     Args:
-        engine: The engine or engines. They must hold one model under one recipe.
+        engine: The engine or engines. They must hold one model under one recipe. An SGLang router's URL stands for
+            its workers, as they are at each call.
         recipe: The engine knows its own. One given here must agree with it.
         bucket_bytes: The size of each of a trainer rank's two buffers: by default 2 GiB on a GPU, else 256 MiB.
             A buffer grows to hold the model's largest matrix.

@@ -54,7 +54,7 @@ def _python(arguments, environment, log, fresh):
 
 class Server:
     def __init__(self, command, folder, environment, flags, fresh):
-        port = free_port()
+        port = flags.get("port") or free_port()
         self.url, self.folder, self.log = f"http://127.0.0.1:{port}", folder, folder / "server.log"
         environment = os.environ | environment | {"QREFIT_TEST_FAULTS": str(folder)}
         environment["PYTHONPATH"] = os.pathsep.join([str(FAULTS), *filter(None, [os.environ.get("PYTHONPATH")])])

@@ -84,7 +84,7 @@ def test_refused_features_go_by_sglangs_names_and_are_off_by_default():
 
     defaults = ServerArgs(model_path="dummy")
     harmless = {name: values for feature in FEATURES for name, values in feature.harmless.items()}
-    newer = {"attn_dp_size", "weight_cache_mode", "startup_weight_load_mode"}
+    newer = {"weight_cache_mode", "startup_weight_load_mode"}
     newer |= {"enable_flexkv", "enable_unified_cache_external_linker"}
     newer |= {"dwdp_size", "dense_dwdp_size", "shared_experts_dwdp_size", "radix_cache_backend", "enable_hi_engram"}
     newer |= {"enable_paged_experts", "enable_nvidia_megakernel", "enable_amd_monokernel"}

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any
 from qrefit._errors import EngineStatus, QrefitError, SyncError
 from qrefit._link.agreement import Agreement
 from qrefit._link.attempt import Attempt, Outcome, Parts, combined, opening
-from qrefit._link.members import Members, join, require_one_model
+from qrefit._link.members import Members, add, follow
 from qrefit._link.outlet import Outlet
 from qrefit._link.pending import Pending
 from qrefit._link.progress import progress_bar
@@ -60,6 +60,7 @@ class Link:
     def __init__(self, ranks: Ranks, members: Members, source: Source) -> None:
         self._ranks, self._replicas, self._options = ranks, members.replicas, members.options
         self._manifest, self._id = members.manifest, members.link_id
+        self._routers = members.routers
         self._heard = members.engines  # By trainer rank.
         self._leaders = [rank for rank, engines in members.engines.items() if engines]
         outlet = Outlet(self._manifest, self._options)
@@ -89,8 +90,9 @@ class Link:
         process group it is no collective call, and tells of this rank's engines.
         """
         self._require_usable()
-        asked = {each: in_background("qrefit-status", each.report) for each in self._replicas if each.is_remote}
-        return tuple(result_of(asked[each]) if each in asked else each.report() for each in self._replicas)
+        replicas = list(self._replicas)  # A sync on another thread may be following a router.
+        asked = {each: in_background("qrefit-status", each.report) for each in replicas if each.is_remote}
+        return tuple(result_of(asked[each]) if each in asked else each.report() for each in replicas)
 
     def _all_engines(self) -> tuple[EngineStatus, ...]:
         heard = self._heard | {self._ranks.rank: self._own_engines()}
@@ -128,6 +130,12 @@ class Link:
         for replica in self._replicas:
             replica.check_thread(background)
 
+    def _follow_routers(self) -> None:
+        for router in self._routers:
+            for replica in follow(router, self._options, self._replicas):
+                replica.detach(self._id)
+                replica.close()
+
     def _require_same_call(self, call: str) -> None:
         """A vote, in which the ranks also tell each other of engines that have joined or left."""
         replies, halted = self._ranks.poll((call, self._own_engines()))
@@ -144,6 +152,7 @@ class Link:
             self._require_usable(background=call == "sync_async")
             if version is not None and not m.is_count(version):
                 raise SyncError(f"version is {version!r}. Give a whole number, 0 or more. {_UNCHANGED}")
+            self._follow_routers()
             handover = self._agreement.open(weights, verify=verify, groups=[] if ranks.group is None else [ranks.group])
         try:
             self._require_same_call(f"{call}()." if version is None else f"{call}(version={version}).")
@@ -265,6 +274,7 @@ class Link:
             try:
                 with self._ranks.guard():
                     self._require_usable()
+                    self._follow_routers()
                     subject = Subject(model, input_ids, collective=self._ranks.group is not None)
                 self._require_same_call("check().")
                 return check_engines(subject, self._manifest, self._ranks, self._replicas, self._options.lease_seconds)
@@ -283,13 +293,7 @@ class Link:
         """
         with self._alone():
             self._require_an_engine()
-            replica = join(engine, replace(self._options, api_key=api_key or self._options.api_key), self._replicas)
-            try:
-                require_one_model([self._replicas[0], replica])
-            except QrefitError:
-                replica.close()
-                raise
-            self._replicas.append(replica)
+            add(engine, replace(self._options, api_key=api_key or self._options.api_key), self._replicas)
 
     def remove(self, engine: Any) -> None:
         """Lets go of an engine, given as it was to `connect` or `add`. Until then a dead one fails every sync."""

@@ -9,7 +9,8 @@ from typing import Any, NamedTuple
 
 from qrefit._errors import EngineStatus, QrefitError, RecipeError
 from qrefit._link.options import Options
-from qrefit._link.replica import Replica
+from qrefit._link.replica import Foreign, Replica
+from qrefit._link.router import Router
 from qrefit._manifest import Manifest
 from qrefit._recipe import Recipe
 from qrefit._sharded.ranks import Ranks
@@ -26,6 +27,7 @@ class Members(NamedTuple):
     manifest: Manifest
     replicas: list[Replica]
     engines: dict[int, tuple[EngineStatus, ...]]
+    routers: list[Router]
 
 
 class _Offer(NamedTuple):
@@ -73,15 +75,51 @@ def require_one_model(replicas: Sequence[Replica]) -> None:
             )
 
 
-def _join_own(engine: Any, options: Options, replicas: list[Replica], undo: ExitStack) -> _Offer:
+def add(engine: Any, options: Options, replicas: list[Replica]) -> None:
+    """Joins an engine, which must hold what the others do."""
+    replica = join(engine, options, replicas)
+    try:
+        require_one_model([*replicas[:1], replica])
+    except QrefitError:
+        replica.close()
+        raise
+    replicas.append(replica)
+
+
+def follow(router: Router, options: Options, replicas: list[Replica]) -> list[Replica]:
+    """Adds the router's new workers to `replicas`. Takes out those that have left it, and returns them."""
+    workers = router.workers()
+    for url in workers:
+        if all(replica.engine != url for replica in replicas):
+            add(url, options, replicas)
+            router.joined.add(url)
+    gone = router.joined.difference(workers)
+    left = [replica for replica in replicas if replica.is_remote and replica.engine in gone]
+    replicas[:] = [replica for replica in replicas if replica not in left]
+    router.joined -= gone
+    return left
+
+
+def _close_all(replicas: list[Replica]) -> None:
+    for replica in replicas:
+        replica.close()
+
+
+def _join_own(engine: Any, options: Options, replicas: list[Replica], routers: list[Router], undo: ExitStack) -> _Offer:
     """`engine` is one, or a list."""
+    undo.callback(_close_all, replicas)
     for each in engine if isinstance(engine, (list, tuple)) else [engine]:
-        replicas.append(join(each, options, replicas))
-        undo.callback(replicas[-1].close)
+        try:
+            add(each, options, replicas)
+        except Foreign:
+            if (router := Router(each, options)).listed() is None:
+                raise
+            routers.append(router)
+    for router in routers:
+        follow(router, options, replicas)
     if not replicas:
         raise QrefitError("The list of engines is empty.")
-    require_one_model(replicas)
-    remote = [replica for replica in replicas if isinstance(replica.endpoint, HttpEndpoint)]
+    remote = [replica for replica in replicas if replica.is_remote]
     servers = [(replica.hello["ranks"][0]["host"], replica.endpoint.name) for replica in remote]
     return _Offer(replace(options, api_key=None), tuple(replica.status for replica in replicas), servers)
 
@@ -112,13 +150,14 @@ def _shared(options: Options, asked: Sequence[Options]) -> Options:
 def meet(ranks: Ranks, engine: Any, recipe: Recipe | None, settings: Callable[[], Options], undo: ExitStack) -> Members:
     """A collective call: each rank joins its own engines, and all learn what those hold. `settings` may raise."""
     replicas: list[Replica] = []
+    routers: list[Router] = []
     offer = None
     with ranks.guard(), ranks.away():
         options = settings()
         if not isinstance(recipe, Recipe | None):
             raise RecipeError(f"recipe is a {type(recipe).__name__}. Give a qrefit.Recipe; Recipe.load reads a file.")
         if engine is not None or ranks.group is None:
-            offer = _join_own(engine, options, replicas, undo)
+            offer = _join_own(engine, options, replicas, routers, undo)
     ranks.meet()
     offers = {rank: each for rank, each in enumerate(ranks.agree(offer)) if each is not None}
     _require_distinct(ranks, offers)
@@ -139,4 +178,4 @@ def meet(ranks: Ranks, engine: Any, recipe: Recipe | None, settings: Callable[[]
             )
     ranks.vote()
     shared = _shared(options, [each.options for each in offers.values()])
-    return Members(link_id, shared, manifest, replicas, {rank: each.engines for rank, each in offers.items()})
+    return Members(link_id, shared, manifest, replicas, {rank: each.engines for rank, each in offers.items()}, routers)

@@ -27,6 +27,10 @@ _RETRY_DELAYS = (0.05, 0.5)
 _TELL_SECONDS = 10.0
 
 
+class Foreign(SyncError):
+    """A server answers, and is no engine of qrefit's."""
+
+
 def serving(status: Message) -> str:
     """What an engine serves after a failed attempt, from its last reply."""
     if "committed" in status:
@@ -159,7 +163,7 @@ class Replica:
         with self._with_heartbeats():
             reply = self._exchange(request)
         if "error" in reply:
-            raise SyncError(reply["error"])
+            raise (Foreign if reply.get("foreign") else SyncError)(reply["error"])
         return reply
 
     def report(self) -> EngineReport:

@@ -6,6 +6,7 @@ import select
 import socket
 import threading
 from contextlib import nullcontext, suppress
+from typing import Any
 from urllib.parse import urlsplit
 
 from qrefit._errors import QrefitError
@@ -16,6 +17,12 @@ _CONNECT_SECONDS = 10
 _MAX_REPLY_BYTES = 256 << 20
 # A reply may wait for long requests to finish, so it has no time limit. A link calls `sever` on a silent engine.
 _KEEPALIVE = {"TCP_KEEPIDLE": 30, "TCP_KEEPINTVL": 10, "TCP_KEEPCNT": 3}
+
+
+def _parsed(body: bytes) -> Any:
+    with suppress(ValueError, RecursionError):
+        return json.loads(body)
+    return None
 
 
 class HttpEndpoint:
@@ -34,7 +41,7 @@ class HttpEndpoint:
         if not valid or not parts.hostname:
             raise QrefitError("An engine's URL looks like http://127.0.0.1:30000. A key goes in `api_key`.")
         self.name = f"{parts.scheme}://{parts.netloc}{parts.path.rstrip('/')}"
-        self._host, self._path = parts.hostname, parts.path.rstrip("/") + ROUTE
+        self._host, self._prefix = parts.hostname, parts.path.rstrip("/")
         self._type = http.client.HTTPSConnection if parts.scheme == "https" else http.client.HTTPConnection
         self._headers = {"Content-Type": "application/octet-stream"}
         if api_key is not None:
@@ -63,14 +70,26 @@ class HttpEndpoint:
         return connection
 
     def call(self, message: Message, payload: Payload = b"", timeout: float | None = None) -> Message:
-        head, connection = frame(message, payload), self._connection()
+        return self._reply(*self._request("POST", ROUTE, frame(message, payload), payload, timeout))
+
+    def get(self, path: str, timeout: float) -> Any:
+        """The JSON document at another of the server's routes, or None if it has none there."""
+        status, body = self._request("GET", path, b"", b"", timeout)
+        if status not in (200, 404, 405):
+            raise OSError("it refused the key" if status in (401, 403) else f"it answered with status {status}")
+        return _parsed(body) if status == 200 else None
+
+    def _request(
+        self, method: str, path: str, head: bytes, payload: Payload, timeout: float | None
+    ) -> tuple[int, bytes]:
+        connection = self._connection()
         headers = self._headers | {"Content-Length": str(len(head) + len(payload))}
         stream = connection.sock
         try:
             stream.settimeout(timeout)
             self._busy.add(stream)
             with self._sending if len(payload) else nullcontext():
-                connection.request("POST", self._path, [head, payload] if len(payload) else head, headers)
+                connection.request(method, self._prefix + path, [head, payload] if len(payload) else head, headers)
             response = connection.getresponse()
             body = response.read(_MAX_REPLY_BYTES)
         except BaseException as error:
@@ -83,21 +102,19 @@ class HttpEndpoint:
         if connection.sock is not None:
             with self._lock:
                 self._idle.append(connection)
-        return self._reply(response.status, body)
+        return response.status, body
 
     def _reply(self, status: int, body: bytes) -> Message:
         if status in (401, 403):
             return {"error": f"{self.name} refused the key. Pass the server's admin key as `api_key`."}
         if status in (502, 503, 504):
             raise OSError(f"it answered with status {status}")
-        try:
-            reply = json.loads(body)
-        except ValueError:
-            reply = None
+        reply = _parsed(body)
         if not isinstance(reply, dict) or "qrefit" not in reply:
             return {
+                "foreign": True,
                 "error": f"{self.name} does not answer as a qrefit engine (status {status}). Start it with "
-                "`qrefit serve` or `launch_args`, with qrefit installed in its environment."
+                "`qrefit serve` or `launch_args`, with qrefit installed in its environment.",
             }
         return reply
 

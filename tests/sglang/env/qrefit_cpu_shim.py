@@ -73,6 +73,11 @@ def name_missing_operators(module):
         setattr(torch.ops.sgl_kernel, f"{name}_cpu", placeholder(f"torch.ops.sgl_kernel.{name}_cpu"))
 
 
+def pad_like_a_gpu(module):
+    """Attention data parallelism asks for the length with which to pad a batch, which this back end has none of."""
+    module.TorchNativeAttnBackend.get_cpu_graph_seq_len_fill_value = lambda self: 1
+
+
 def skip_other_models(module):
     kept = re.compile(os.environ.get("QREFIT_TEST_MODELS", MODELS))
     files = {os.path.splitext(name)[0] for name in os.listdir(module.__path__[0] + "/srt/models")}
@@ -94,6 +99,7 @@ BEFORE_IMPORT = {
 }
 AFTER_IMPORT = {
     "sglang": fork_engines,
+    "sglang.srt.layers.attention.torch_native_backend": pad_like_a_gpu,
     "sglang.srt.configs.utils": skip_image_processors,  # 0.5.12 registers some that need torchvision.
     "sglang.srt.layers.logits_processor": never_pin,  # 0.5.12 pins memory whatever the device.
 }

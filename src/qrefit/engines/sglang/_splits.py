@@ -36,6 +36,14 @@ def expert_ways(server_args: Mapping[str, Any]) -> int:
     )
 
 
+def attention_ways(server_args: Mapping[str, Any]) -> int:
+    """Over how many ranks attention is split. 0.5.12 spells its data parallelism with `dp_size` and a flag."""
+    groups = _size(server_args, "dp_size" if server_args.get("enable_dp_attention") else "attn_dp_size")
+    if (tp := _size(server_args, "tp_size")) % groups:
+        raise RecipeError(f"{groups} attention groups do not divide tp_size={tp}, which counts all the ranks.")
+    return max(1, tp // groups // _size(server_args, "attn_cp_size"))
+
+
 def refuse_cut_blocks(entries: tuple[Entry, ...], config: Mapping[str, Any], server_args: Mapping[str, Any]) -> None:
     tp, ep = _size(server_args, "tp_size"), expert_parallel_size(server_args)
     if tp % ep:
@@ -84,7 +92,7 @@ def _ways(entry: Entry, config: Mapping[str, Any], server_args: Mapping[str, Any
         return tp if server_args.get("moe_a2a_backend") in (None, "none") else 1
     if ".mlp." in module:
         return _size(server_args, "moe_dense_tp_size") if server_args.get("moe_dense_tp_size") else tp
-    tp = max(1, tp // _size(server_args, "attn_cp_size"))
+    tp = attention_ways(server_args)
     if leaf_of(entry) in ("k_proj", "v_proj"):
         return min(tp, _count(config, "num_key_value_heads") or tp)  # Ranks beyond the heads hold copies.
     return tp

@@ -29,9 +29,10 @@ FEATURES = (
         {"dwdp_size": ONE, "dense_dwdp_size": ONE, "shared_experts_dwdp_size": ONE},
     ),
     Feature(
-        "data parallelism inside one engine",
-        "its replicas do not commit together (start several engines, and give connect the list)",
-        {"dp_size": ONE, "attn_dp_size": ONE},
+        "control messages broadcast within each attention group",
+        "a group that has paused would leave the others waiting in their collective (attention data parallelism "
+        "works without it)",
+        {"enable_dp_attention_local_control_broadcast": OFF},
     ),
     Feature(
         "several tokenizer workers", "each would pause and count versions by itself", {"tokenizer_worker_num": ONE}

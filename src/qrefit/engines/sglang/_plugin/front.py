@@ -9,6 +9,7 @@ import json
 import threading
 from collections.abc import AsyncGenerator, Awaitable, Callable, Coroutine, Iterator
 from contextlib import aclosing, contextmanager
+from operator import itemgetter
 from typing import Any, TypeVar
 
 from qrefit._errors import EngineBlocked, SyncError
@@ -105,7 +106,8 @@ class Front:
         """Each rank's replies, up to its first error. The steps share one trip, which takes longer than most do."""
         ahead, self._ahead = self._ahead, []
         parts = [json.dumps(step).encode() for step in (*ahead, *steps)]
-        ranks: list[list[Message]] = json.loads(await internals.ask_ranks(self._tokenizer, parts))
+        groups = sorted(map(json.loads, await internals.ask_ranks(self._tokenizer, parts)), key=itemgetter(0))
+        ranks = (replies for _, group in groups for replies in group)
         return [replies[len(ahead) :] or replies[-1:] for replies in ranks]
 
     async def _require(self, step: Typed, *more: Typed) -> bool:
@@ -200,14 +202,23 @@ class Front:
                 finally:
                     self._unread -= 1
 
+    @property
+    def holds_requests(self) -> bool:
+        """Whether a sync has new requests wait. They are served if it succeeds, even in an engine that was blocked."""
+        return self._writer is not None or not self._running.is_set()
+
+    def refusal(self) -> str | None:
+        """Why it does not generate, if it does not."""
+        reason = self._blocked or ("Its weights are released." if self.coordinator.asleep else None)
+        return reason and f"The engine refuses to generate until a sync succeeds. {reason}"
+
     async def admit(self, proceed: Proceed, request: Any) -> Any:
         while not self._running.is_set():
             await self._running.wait()
-        reason = self._blocked or ("Its weights are released." if self.coordinator.asleep else None)
         # Launchers wait for a health check before the first sync, and its output reaches nobody.
-        if reason and (self.coordinator.asleep or not internals.is_health_check(request)):
+        if (refusal := self.refusal()) and (self.coordinator.asleep or not internals.is_health_check(request)):
             internals.forget_request(self._tokenizer, request)
-            raise _Refusal(f"The engine refuses to generate until a sync succeeds. {reason}")
+            raise _Refusal(refusal)
         return await proceed()
 
     async def user_pause(self, proceed: Proceed, request: Any) -> Any:

@@ -67,8 +67,8 @@ def rank_message(original: Original, manager: Any, request: Any) -> Any:
         replies = load_weights(runner.model, request.serialized_named_tensors)
     except Exception as error:  # Anything that left this function would end the server.
         replies = [{"error": f"The engine's rank failed: {type(error).__name__}: {error}"}]
-    # Only rank 0 is heard, so it must speak for all.
-    return internals.rank_reply(collect(replies, manager.tp_cpu_group))
+    # A replica's first rank speaks for all. The first ranks of other attention groups are heard too, and say nothing.
+    return internals.rank_reply(f"[{internals.replica_of(manager)},{collect(replies, manager.tp_cpu_group)}]")
 
 
 def start_front(original: Original, tokenizer: Any, server_args: Any, *args: Any, **kwargs: Any) -> None:

@@ -106,7 +106,7 @@ def renames_block_scales(module: Any) -> bool:
 
 
 def rank_group() -> Any:
-    """All the engine's ranks, for messages between their CPUs."""
+    """All the ranks of this replica, for messages between their CPUs."""
     return _module("distributed.parallel_state").get_tp_group().cpu_group
 
 
@@ -130,6 +130,11 @@ def refusal(runner: Any) -> str | None:
 
 def scheduler_of(manager: Any) -> Any:
     return manager if is_old() else manager.scheduler
+
+
+def replica_of(manager: Any) -> int:
+    """The number of this rank's data-parallel group."""
+    return int((manager if is_old() else _module("runtime_context").get_parallel()).dp_rank or 0)
 
 
 def suspend(scheduler: Any) -> None:
@@ -171,13 +176,16 @@ async def start_listening(tokenizer: Any) -> None:
     tokenizer.auto_create_handle_loop()
 
 
-async def ask_ranks(tokenizer: Any, parts: list[bytes]) -> str:
-    """Uses the channel of tensor updates, behind the locks that its route takes. No rank unpickles the parts."""
+async def ask_ranks(tokenizer: Any, parts: list[bytes]) -> list[str]:
+    """The reply of each data-parallel group, in the order in which they came.
+
+    It uses the channel of tensor updates, behind the locks that its route takes. No rank unpickles the parts.
+    """
     tokenizer.auto_create_handle_loop()
     request = _module("managers.io_struct").UpdateWeightsFromTensorReqInput(
         serialized_named_tensors=parts, load_format=LOADER, flush_cache=False
     )
-    return str((await tokenizer.update_weights_from_tensor_communicator(request))[0].message)
+    return [str(reply.message) for reply in await tokenizer.update_weights_from_tensor_communicator(request)]
 
 
 def set_version(tokenizer: Any, weight_version: str) -> None:
