@@ -385,7 +385,7 @@ REFUSED = [
     (Recipe("nvfp4", "nvfp4"), {"config": DEEPSEEK}, "kv_b_proj"),
     (NVFP4, {"config": DEEPSEEK, "enforce_shared_experts_fusion": True}, "one format"),
     (None, {"dtype": "float32"}, "float32"),
-    (None, {"pp_size": 2}, "pipeline parallelism"),
+    (None, {"pp_size": 2, "version": "0.5.12"}, "pipeline parallelism"),
     (None, {"tp_size": 2, "attn_dp_size": 2, "enable_dp_attention_local_control_broadcast": True}, "has paused"),
     (FP8, {"tp_size": 2, "attn_dp_size": 4}, "4 attention groups"),
     (None, {"tokenizer_worker_num": 2}, "tokenizer workers"),

@@ -222,7 +222,11 @@ def trainer():
         yield trainer
 
 
-ALWAYS = [("rank", "stop", "bucket+1", "shm"), ("front", "stop", "vote", "shm"), ("trainer", "kill", "bucket+1", "shm")]
+ALWAYS = [
+    ("rank", "stop", "rebuild+1", "shm"),
+    ("front", "stop", "vote", "shm"),
+    ("trainer", "kill", "rebuild+1", "shm"),
+]
 SURVIVABLE = [case for case in stops.all_cases(["shm"]) if case.action != "kill" or case.victim == "trainer"]
 
 

@@ -1,16 +1,20 @@
-"""Engines with data parallelism follow transformers from A to B and back, and commit or roll back as one."""
+"""Engines with data or pipeline parallelism follow transformers from A to B and back, as one transaction."""
 
 import contextlib
 import os
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+import transformers
 
 import qrefit
 from qrefit._weights import Checkpoint
 from qrefit.engines.sglang import launch_args
+from tests import stops
 from tests.sglang import servers
 from tests.sglang.harness import OLD
+from tests.sglang.test_server import LONG, stream
+from tests.sglang.tiny_models import DENSE, HEADS, build
 
 pytestmark = pytest.mark.skipif(len(os.sched_getaffinity(0)) < 2, reason="each rank is bound to a core of its own")
 
@@ -20,16 +24,18 @@ AS_JOBS_DO = ATTENTION | {"moe_dense_tp_size": 1, "enable_dp_lm_head": True}
 TOPOLOGIES = [
     pytest.param({"dp_size": 2}, id="replicas"),
     pytest.param(AS_JOBS_DO, id="attention groups with heads of their own"),
+    pytest.param({"pp_size": 2}, id="stages", marks=pytest.mark.skipif(OLD, reason="it is refused")),
     pytest.param(ATTENTION, id="attention groups", marks=pytest.mark.sweep),
     pytest.param(AS_JOBS_DO | {"nnodes": 2}, id="attention groups on two nodes", marks=pytest.mark.sweep),
 ]
 
 
 @contextlib.contextmanager
-def launched(checkpoint, folder, topology):
-    flags = launch_args(checkpoint, RECIPE, device="cpu", load_format="dummy", **topology)
+def launched(checkpoint, folder, topology, recipe=RECIPE):
+    flags = launch_args(checkpoint, recipe, device="cpu", load_format="dummy", **topology)
     flags["custom_weight_loader"] = flags["custom_weight_loader"][0]
-    cores = {"SGLANG_CPU_OMP_THREADS_BIND": "|".join(map(str, sorted(os.sched_getaffinity(0))[:2]))}
+    count = topology.get("tp_size", 1) if OLD else 2
+    cores = {"SGLANG_CPU_OMP_THREADS_BIND": "|".join(map(str, sorted(os.sched_getaffinity(0))[:count]))}
     command, nodes = servers.stock_serve(flags.pop("model_path")), [{}]
     if "nnodes" in topology:
         address = f"127.0.0.1:{servers.free_port()}"
@@ -40,11 +46,11 @@ def launched(checkpoint, folder, topology):
 
 
 def answer(server, group):
-    """The version and the prompt's logprobs, from one data-parallel group."""
+    """The version and the prompt's logprobs, from one data-parallel group or from any."""
     reply = server.generate(logprob_start_len=0, routed_dp_rank=group)
     assert reply.ok, reply.text
     info = reply.json()["meta_info"]
-    assert info["dp_rank"] == group
+    assert info.get("dp_rank") == group
     return int(info["weight_version"]), [entry[0] for entry in info["input_token_logprobs"][1:]]
 
 
@@ -59,7 +65,7 @@ def test_every_group_serves_one_version(checkpoints, tmp_path, topology):
     assert expected[0] != pytest.approx(expected[1], abs=0.1)
 
     def version_of(group):
-        version, values = answer(server, group)
+        version, values = answer(server, None if "pp_size" in topology else group)
         assert values == pytest.approx(expected[version % 2], abs=0.05)
         return version
 
@@ -75,10 +81,8 @@ def test_every_group_serves_one_version(checkpoints, tmp_path, topology):
         for version in (2, 3, 4):
             report = link.sync(weights[version % 2], version=version)
             assert [version_of(group) for group in range(2)] == [version] * 2
-        # Attention groups each hold half of every expert, and replicas hold everything.
-        assert len(report.bytes_by_rank) == 2 and (max(report.bytes_by_rank) < report.bytes_sent) == (
-            "tp_size" in topology
-        )
+        holds_all = [size == report.bytes_sent for size in report.bytes_by_rank]
+        assert holds_all == [topology == {"dp_size": 2}] * 2
         census = link._census()
         with server.fault("rank-1"), pytest.raises(qrefit.SyncError, match=r"On rank 1.*injected.*serves version 4"):
             link.sync(weights[1])
@@ -95,3 +99,35 @@ def test_every_group_serves_one_version(checkpoints, tmp_path, topology):
                 server.stop()  # If a sync has failed, the clients would never end.
         for client in clients:
             client.result()
+
+
+def _qwen3_tied():
+    return transformers.Qwen3ForCausalLM(transformers.Qwen3Config(**DENSE | {"tie_word_embeddings": True}, **HEADS))
+
+
+@pytest.mark.skipif(OLD, reason="it is refused")
+def test_stages_with_a_tied_head_running_requests_and_a_stopped_rank(tmp_path):
+    folders, recipe = [tmp_path / name for name in "ab"], qrefit.Recipe()
+    for seed, folder in enumerate(folders):
+        build(_qwen3_tied, seed).save_pretrained(folder)
+    weights = [dict(Checkpoint(folder).items()) for folder in folders]
+    engines = (qrefit.EmbeddedEngine(each, recipe, device="cpu") for each in folders)
+    expected = [engine.logprobs([servers.PROMPT])[0].tolist() for engine in engines]
+    with launched(folders[0], tmp_path, {"pp_size": 2}, recipe) as server:
+        for in_flight in ("drain", "abort", "continue"):
+            with qrefit.connect(server.url, api_key=servers.KEY, in_flight=in_flight) as link:
+                link.sync(weights[0], version=0)
+                chunks = stream(server)
+                link.sync(weights[1])
+            last = list(chunks)[-1]["meta_info"]
+            assert (last["completion_tokens"] == LONG) == (in_flight != "abort")
+            assert last["weight_version"] == ("1" if in_flight == "continue" else "0")
+            assert answer(server, None)[1] == pytest.approx(expected[1], abs=0.05)
+        with qrefit.connect(server.url, api_key=servers.KEY) as link:
+            own = []
+            for each in weights:
+                link.sync(each)
+                own.append(server.logprobs())
+        with contextlib.closing(stops.Trainer()) as trainer:
+            # This step falls on the last stage, which the first does not wait for.
+            stops.run(stops.Case("rank", "stop", "rebuild+1"), servers.Target(server, folders, own), trainer)

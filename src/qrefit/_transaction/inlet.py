@@ -35,6 +35,7 @@ class _Way:
 
     lane: Lane
     relayed: bool = False  # Whether replicas may pass on what it brings.
+    from_relay: bool = False
     busy: threading.Lock = field(default_factory=threading.Lock)
 
 
@@ -178,15 +179,15 @@ class Inlet:
         if way is None or address != parent or not way.lane.is_open:
             if way is not None:
                 way.lane.close()
-            way = _Way(Lane(parent, self._kinds, self._device, self._lease))
+            way = _Way(Lane(parent, self._kinds, self._device, self._lease), from_relay=True)
             self._from_parent[source] = parent, way
         return way
 
     def _take(self, way: _Way, flow: _Flow, request: Message, child: bool) -> Cargo:
         def overdue(silent: float) -> bool:
-            """Until a round is due, the trainer may rightly take any time."""
-            due = flow.due.get(request["number"])
-            return silent > self._lease and (flow.over or (due is not None and time.monotonic() - due > self._lease))
+            """Until a round is due, the trainer may rightly take any time. A late relay is soon given up for it."""
+            due, grace = flow.due.get(request["number"]), self._lease / (8 if way.from_relay else 1)
+            return silent > self._lease and (flow.over or (due is not None and time.monotonic() - due > grace))
 
         def hand_on(cargo: Cargo) -> None:
             self._shelf.remove(request | {"number": request["number"] - _AHEAD})

@@ -28,7 +28,7 @@ from qrefit.engines.sglang._ignore import quantization_config
 from qrefit.engines.sglang._models import check_model, refuse_mixed_formats, shared_expert_arguments
 from qrefit.engines.sglang._settings import KEY, LOADER, Settings
 from qrefit.engines.sglang._splits import refuse_cut_blocks
-from qrefit.engines.sglang._target import Target, find_target
+from qrefit.engines.sglang._target import Target, find_target, is_old
 from qrefit.engines.sglang._unsupported import refuse_unsupported
 
 OVERRIDES = "json_model_override_args"
@@ -87,7 +87,7 @@ def launch_args(
                 "Start from the BF16 checkpoint without it, or leave out the recipe."
             )
 
-    refuse_unsupported(arguments)
+    refuse_unsupported(arguments, old=is_old(version))
     arguments |= _settle_dtype(config, overrides, arguments)
     manifest = _effective_manifest(path, revision, overrides, recipe, asked, on_disk, method)
     refuse_mixed_formats(manifest)

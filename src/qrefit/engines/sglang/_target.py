@@ -52,6 +52,10 @@ def _release(version: str | None) -> str:
     return str(version or installed_version() or VERSIONS[0]).partition("+")[0].partition(".post")[0]
 
 
+def is_old(version: str | None) -> bool:
+    return _release(version) == "0.5.12"
+
+
 def find_target(version: str | None, capability: Any, device: str | None, *, quantized: bool) -> Target:
     """What the caller named, completed from this host. Only a `quantized` engine depends on the GPU."""
     release = _release(version)

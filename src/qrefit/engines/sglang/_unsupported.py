@@ -22,7 +22,6 @@ OFF = (False,)
 ONE = (1,)
 _MISROUTED = "tokens go to other experts than the router chose"
 FEATURES = (
-    Feature("pipeline parallelism", "its stages do not commit together", {"pp_size": ONE}),
     Feature(
         "weights fetched from other ranks (DWDP)",
         "they are not in the storage that a refit writes to",
@@ -113,6 +112,9 @@ FEATURES = (
         {"load_format": ("auto", "safetensors", "fastsafetensors", "pt", "dummy")},
     ),
 )
+_OLD_PIPELINE = Feature(
+    "pipeline parallelism on SGLang 0.5.12", "it cannot pause its stages together (SGLang 1.0.1 can)", {"pp_size": ONE}
+)
 # Environment variables, each with what it does when it is on.
 SWITCHES = {
     "SGLANG_RUST_SERVER": "requests go around the gate that holds them back during a sync, and while the engine has "
@@ -122,8 +124,8 @@ SWITCHES = {
 }
 
 
-def refuse_unsupported(server_args: Mapping[str, Any]) -> None:
-    for feature in FEATURES:
+def refuse_unsupported(server_args: Mapping[str, Any], *, old: bool) -> None:
+    for feature in (*FEATURES, _OLD_PIPELINE) if old else FEATURES:
         for argument, harmless in feature.harmless.items():
             value = server_args.get(argument)
             if value is not None and value not in harmless:

@@ -61,6 +61,11 @@ def refuse_unsupported(rollout: Any, *, lora_as_adapter: bool) -> None:
         raise RecipeError(LORA)
     if rollout.checkpoint_engine.backend == "delta_sharded":
         raise RecipeError(DELTA)
+    if (rollout.get("data_parallel_size") or 1) > 1:
+        raise RecipeError(
+            "qrefit's adapter for verl cannot refit a rollout with data parallelism. Set rollout.data_parallel_size=1, "
+            "and verl starts more replicas instead."
+        )
     if rollout.disaggregation.enabled:
         raise RecipeError(
             "qrefit cannot refit separate prefill and decode servers: a request would span two engines that do not "

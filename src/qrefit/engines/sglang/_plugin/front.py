@@ -7,8 +7,10 @@ import asyncio
 import concurrent.futures
 import json
 import threading
+import uuid
 from collections.abc import AsyncGenerator, Awaitable, Callable, Coroutine, Iterator
 from contextlib import aclosing, contextmanager
+from functools import partial
 from operator import itemgetter
 from typing import Any, TypeVar
 
@@ -18,8 +20,10 @@ from qrefit._transaction.journal import Journal
 from qrefit._transaction.messages import Continue, End, Suspend, Typed
 from qrefit._transaction.scores import Scores
 from qrefit._transaction.supervisor import Supervisor
+from qrefit._transport.threads import Spares
 from qrefit._transport.wire import Message
 from qrefit.engines.sglang._plugin import internals, scoring
+from qrefit.engines.sglang._plugin.stages import take_replies
 from qrefit.engines.sglang._settings import Settings
 
 T = TypeVar("T")
@@ -49,6 +53,7 @@ class Front:
     def __init__(self, tokenizer: Any, server_args: Any, settings: Settings) -> None:
         self._tokenizer, self._settings = tokenizer, settings
         self._sleep_wipes = not server_args.enable_weights_cpu_backup
+        self._stages, self._waiter = server_args.pp_size, Spares("qrefit-stages")
         self.loop: asyncio.AbstractEventLoop | None = None
         self._writer: asyncio.Future[None] | None = None
         self._running = asyncio.Event()
@@ -62,7 +67,7 @@ class Front:
         self._version: int | None = None
         blocked = "It started on dummy weights." if server_args.load_format == "dummy" else None
         supervisor = Supervisor(title="sglang::", spread=server_args.nnodes > 1)
-        journal = Journal(metrics=bool(server_args.enable_metrics))
+        journal = Journal("sglang.qrefit", metrics=bool(server_args.enable_metrics))
         self.coordinator = Coordinator(self, blocked=blocked, supervisor=supervisor, journal=journal)
         tokenizer._qrefit_front = self
 
@@ -105,9 +110,19 @@ class Front:
     async def _ask(self, *steps: Message) -> list[list[Message]]:
         """Each rank's replies, up to its first error. The steps share one trip, which takes longer than most do."""
         ahead, self._ahead = self._ahead, []
-        parts = [json.dumps(step).encode() for step in (*ahead, *steps)]
+        if self._stages > 1 and Suspend().to_dict() in (*ahead, *steps):
+            await internals.pause_stages(self._tokenizer)
+        trip = uuid.uuid4().hex
+        parts = [trip.encode(), *(json.dumps(step).encode() for step in (*ahead, *steps))]
         groups = sorted(map(json.loads, await internals.ask_ranks(self._tokenizer, parts)), key=itemgetter(0))
-        ranks = (replies for _, group in groups for replies in group)
+        ranks: list[list[Message]] = []
+        for _, store, first_stage in groups:
+            ranks += first_stage
+            if first_stage and self._stages > 1:
+                if store is None:
+                    raise SyncError("This engine's pipeline stages cannot reply, since they did not meet over TCP.")
+                later = await asyncio.wrap_future(self._waiter.submit(partial(take_replies, store, trip, self._stages)))
+                ranks += (replies for text in later for replies in json.loads(text))
         return [replies[len(ahead) :] or replies[-1:] for replies in ranks]
 
     async def _require(self, step: Typed, *more: Typed) -> bool:

@@ -1,12 +1,14 @@
 """The hooks. Each calls what it wraps, unchanged, unless qrefit launched the engine."""
 
+import json
 from collections.abc import Callable
 from contextvars import ContextVar
 from typing import Any
 
 from qrefit._errors import QrefitError
+from qrefit._transport.hosts import store_address
 from qrefit.engines.sglang._backends import MOE
-from qrefit.engines.sglang._plugin import closed, internals, load_weights
+from qrefit.engines.sglang._plugin import closed, internals, load_weights, stages
 from qrefit.engines.sglang._plugin.cold_load import ColdLoad
 from qrefit.engines.sglang._plugin.front import Front, front_of
 from qrefit.engines.sglang._plugin.route import add_route
@@ -26,7 +28,7 @@ def _settings(server_args: Any) -> Settings | None:
     if settings is None:
         return None
     # `launch_args` saw neither what SGLang made of its arguments, nor what was added since, nor this environment.
-    refuse_unsupported(internals.resolved_arguments(server_args))
+    refuse_unsupported(internals.resolved_arguments(server_args), old=internals.is_old())
     if dead := internals.dead_hooks():
         raise QrefitError(f"qrefit cannot hook {dead[0]} in SGLang {internals.version()}. Use SGLang 1.0.1 or 0.5.12.")
     return settings
@@ -62,13 +64,17 @@ def rank_message(original: Original, manager: Any, request: Any) -> Any:
     runner = manager.tp_worker.model_runner
     if request.load_format != LOADER or LOADER not in (runner.server_args.custom_weight_loader or ()):
         return original(manager, request)
+    trip, *steps = request.serialized_named_tensors
     try:
         worker_of(runner.model).scheduler = internals.scheduler_of(manager)
-        replies = load_weights(runner.model, request.serialized_named_tensors)
+        replies = load_weights(runner.model, steps)
     except Exception as error:  # Anything that left this function would end the server.
         replies = [{"error": f"The engine's rank failed: {type(error).__name__}: {error}"}]
-    # A replica's first rank speaks for all. The first ranks of other attention groups are heard too, and say nothing.
-    return internals.rank_reply(f"[{internals.replica_of(manager)},{collect(replies, manager.tp_cpu_group)}]")
+    # A stage's first rank speaks for all. The first ranks of other attention groups are heard too, and say nothing.
+    text, stage, store = collect(replies, manager.tp_cpu_group), internals.stage_of(), store_address()
+    if stage and store and text != "[]":
+        stages.leave_reply(store, trip.decode(), stage, text)
+    return internals.rank_reply(f"[{internals.replica_of(manager)},{json.dumps(store)},{text}]")
 
 
 def start_front(original: Original, tokenizer: Any, server_args: Any, *args: Any, **kwargs: Any) -> None:

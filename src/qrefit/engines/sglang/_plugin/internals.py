@@ -107,7 +107,7 @@ def renames_block_scales(module: Any) -> bool:
 
 def rank_group() -> Any:
     """All the ranks of this replica, for messages between their CPUs."""
-    return _module("distributed.parallel_state").get_tp_group().cpu_group
+    return _module("distributed.parallel_state").get_world_group().cpu_group
 
 
 def gathered_weights(runner: Any) -> Iterator[tuple[Any, Callable[[], None]]]:
@@ -137,9 +137,20 @@ def replica_of(manager: Any) -> int:
     return int((manager if is_old() else _module("runtime_context").get_parallel()).dp_rank or 0)
 
 
-def suspend(scheduler: Any) -> None:
+def stage_of() -> int:
+    """This rank's place in the pipeline."""
+    return int(_module("distributed.parallel_state").get_pp_group().rank_in_group)
+
+
+def _retraction() -> Any:
     """Running requests go back to the queue. Their keys and values are computed again, under the new weights."""
-    scheduler.pause_generation(_module("managers.io_struct").PauseGenerationReqInput(mode="retract"))
+    return _module("managers.io_struct").PauseGenerationReqInput(mode="retract")
+
+
+def suspend(scheduler: Any) -> None:
+    """A pipeline's stages have been paused by then, through `pause_stages`."""
+    if _module("distributed.parallel_state").get_pp_group().world_size == 1:
+        scheduler.pause_generation(_retraction())
 
 
 def proceed(scheduler: Any) -> None:
@@ -186,6 +197,11 @@ async def ask_ranks(tokenizer: Any, parts: list[bytes]) -> list[str]:
         serialized_named_tensors=parts, load_format=LOADER, flush_cache=False
     )
     return [str(reply.message) for reply in await tokenizer.update_weights_from_tensor_communicator(request)]
+
+
+async def pause_stages(tokenizer: Any) -> None:
+    """Each stage holds this message, and all that follow it, until it has no micro-batch in flight."""
+    await tokenizer._async_dispatch_to_scheduler(_retraction())
 
 
 def set_version(tokenizer: Any, weight_version: str) -> None:
