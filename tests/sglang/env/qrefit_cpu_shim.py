@@ -75,8 +75,7 @@ def name_missing_operators(module):
 
 def pad_like_a_gpu(module):
     """Attention data parallelism asks for the length with which to pad a batch, which this back end has none of."""
-    for device in ("cpu", "cuda"):
-        setattr(module.TorchNativeAttnBackend, f"get_{device}_graph_seq_len_fill_value", lambda self: 1)
+    module.TorchNativeAttnBackend.get_cpu_graph_seq_len_fill_value = lambda self: 1
 
 
 def skip_other_models(module):
