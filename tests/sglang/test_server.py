@@ -305,6 +305,18 @@ def test_requests_held_over_a_sleep_do_not_go_on_under_wiped_weights(server):
     assert list(chunks)[-1]["meta_info"]["finish_reason"]["type"] == "abort"
 
 
+def test_a_request_that_comes_in_a_users_pause_waits_out_a_sleep_and_a_sync(server, cold, weights):
+    with ThreadPoolExecutor(1) as pool, connect(server) as link:
+        server.post("/pause_generation", mode="abort").raise_for_status()
+        server.post("/release_memory_occupation").raise_for_status()
+        waiting = pool.submit(server.logprobs)
+        time.sleep(1)
+        server.post("/resume_memory_occupation").raise_for_status()
+        link.sync(weights[1])
+        server.post("/continue_generation").raise_for_status()
+    assert waiting.result() == cold[1]
+
+
 def test_deltas_roll_back_and_wake_the_engine_without_a_trainer(server, cold, weights):
     name = "model.layers.1.mlp.experts.1.up_proj.weight"
     nudged = weights[1] | {name: torch.cat([-weights[1][name][:1], weights[1][name][1:]])}

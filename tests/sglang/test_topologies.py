@@ -31,7 +31,8 @@ TOPOLOGIES = [
 
 
 @contextlib.contextmanager
-def launched(checkpoint, folder, topology, recipe=RECIPE):
+def launched(checkpoint, folder, topology, recipe=RECIPE, models=None):
+    """`models` names SGLang's model files that the test environment leaves out."""
     flags = launch_args(checkpoint, recipe, device="cpu", load_format="dummy", **topology)
     flags["custom_weight_loader"] = flags["custom_weight_loader"][0]
     count = topology.get("tp_size", 1) if OLD else 2
@@ -41,7 +42,11 @@ def launched(checkpoint, folder, topology, recipe=RECIPE):
         address = f"127.0.0.1:{servers.free_port()}"
         nodes = [{"node_rank": rank, "dist_init_addr": address} for rank in range(topology["nnodes"])]
     with contextlib.ExitStack() as stack:
-        first, *_ = (stack.enter_context(servers.running(command, folder, cores, **flags, **node)) for node in nodes)
+        environment = cores | ({"QREFIT_TEST_MODELS": models} if models else {})
+        first, *_ = (
+            stack.enter_context(servers.running(command, folder, environment, bool(models), **flags, **node))
+            for node in nodes
+        )
         yield first.wait()
 
 
@@ -126,6 +131,11 @@ def test_stages_with_a_tied_head_running_requests_and_a_stopped_rank(tmp_path):
             assert last["weight_version"] == ("1" if in_flight == "continue" else "0")
             assert answer(server, None)[1] == pytest.approx(expected[1], abs=0.05)
         with qrefit.connect(server.url, api_key=servers.KEY) as link:
+            server.post("/release_memory_occupation").raise_for_status()
+            server.post("/resume_memory_occupation", tags=["weights"]).raise_for_status()
+            link.sync(weights[0])
+            server.post("/resume_memory_occupation", tags=["kv_cache", "cuda_graph"]).raise_for_status()
+            assert answer(server, None)[1] == pytest.approx(expected[0], abs=0.05)
             own = []
             for each in weights:
                 link.sync(each)
@@ -133,3 +143,20 @@ def test_stages_with_a_tied_head_running_requests_and_a_stopped_rank(tmp_path):
         with contextlib.closing(stops.Trainer()) as trainer:
             # This step falls on the last stage, which the first does not wait for.
             stops.run(stops.Case("rank", "stop", "rebuild+1"), servers.Target(server, folders, own), trainer)
+
+
+def _glm4_tied():
+    config = transformers.Glm4Config(**DENSE | {"tie_word_embeddings": True}, **HEADS)
+    return transformers.Glm4ForCausalLM(config)
+
+
+@pytest.mark.sweep
+@pytest.mark.skipif(OLD, reason="it is refused")
+def test_a_tied_head_that_the_last_stage_does_not_load_is_refused(tmp_path):
+    build(_glm4_tied, 0).save_pretrained(tmp_path / "model")
+    with (
+        launched(tmp_path / "model", tmp_path, {"pp_size": 2}, qrefit.Recipe(), models="glm4") as server,
+        qrefit.connect(server.url, api_key=servers.KEY) as link,
+        pytest.raises(qrefit.SyncError, match=r"On rank 1.*head is tied"),
+    ):
+        link.sync(Checkpoint(tmp_path / "model"))

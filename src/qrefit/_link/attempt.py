@@ -185,11 +185,13 @@ class Attempt:
             with self._with_engines():
                 self._begun += [replica.post(self._begin) for replica in self._replicas]
             if self._begin.image:
-                round_bytes = bucket_bytes or HOST_BUCKET_BYTES
-                if ranks.group is not None or parts.outlet.gpu is not None:  # Lanes between GPUs take larger rounds.
-                    round_bytes = self._lanes_known().bucket_bytes()
-                image = parts.outlet.offer_image(self.id, parts.source, self._handover, round_bytes, ranks.guard)
+                # Several ranks need equal rounds wherever their images lie. Small ones let a delta's coding overlap.
+                is_free = ranks.group is None and parts.outlet.gpu is not None and not parts.outlet.makes_deltas
+                lane_bytes = self._lanes_known().bucket_bytes() if is_free else None
+                image = parts.outlet.offer_image(self.id, parts.source, self._handover, lane_bytes, ranks.guard)
                 self._image_rounds, self._nbytes = len(image.rounds), image.nbytes
+                if ranks.group is not None:
+                    self._route()
             elif ranks.group is not None:
                 self._send_buckets(self._lanes_known().bucket_bytes())
             else:

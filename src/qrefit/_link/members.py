@@ -7,7 +7,7 @@ from contextlib import ExitStack
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from qrefit._errors import EngineStatus, QrefitError, RecipeError
+from qrefit._errors import EngineStatus, QrefitError, RecipeError, SyncError
 from qrefit._link.options import Options
 from qrefit._link.replica import Foreign, Replica
 from qrefit._link.router import Router
@@ -87,14 +87,24 @@ def add(engine: Any, options: Options, replicas: list[Replica]) -> None:
 
 
 def follow(router: Router, options: Options, replicas: list[Replica]) -> list[Replica]:
-    """Adds the router's new workers to `replicas`. Takes out those that have left it, and returns them."""
-    workers = router.workers()
+    """Adds the router's new workers to `replicas`. Takes out those that have left it, and returns them.
+
+    A worker that cannot join is an error at first. Later it must not keep the others from their weights.
+    """
+    workers, strict = router.workers(), not router.joined
     for url in workers:
-        if all(replica.engine != url for replica in replicas):
-            add(url, options, replicas)
-            router.joined.add(url)
+        try:
+            if all(replica.engine != url for replica in replicas):
+                add(url, options, replicas)
+                router.joined.add(url)
+        except QrefitError as error:
+            if strict:
+                raise
+            warnings.warn(f"The router's worker {url} is not refitted. {error}", stacklevel=2)
     gone = router.joined.difference(workers)
     left = [replica for replica in replicas if replica.is_remote and replica.engine in gone]
+    if len(left) == len(replicas):
+        raise SyncError(f"None of the workers of {router.url} can be refitted. Nothing changed.")
     replicas[:] = [replica for replica in replicas if replica not in left]
     router.joined -= gone
     return left

@@ -83,33 +83,35 @@ class Outlet:
     def withdraw_bucket(self, attempt: str, number: int) -> None:
         self._shelf.remove({"attempt": attempt, "number": number})
 
-    def _new_image(self, source: Source, round_bytes: int) -> SenderImage:
-        make, place = partial(SenderImage, self._entries, source.image_runs(round_bytes)), self._options.image_on
+    def _new_image(self, source: Source, round_bytes: int, on_gpu: int) -> SenderImage:
+        place = self._options.image_on
         if self.gpu is not None and place != "host":
             try:
-                return make(self.gpu)
+                return SenderImage(self._entries, source.image_runs(on_gpu), self.gpu)
             except torch.OutOfMemoryError:
                 if place == "gpu":
                     raise
                 warnings.warn("The trainer's GPU has no room for the image, so it goes to the host.", stacklevel=2)
-        return make(_CPU)
+        return SenderImage(self._entries, source.image_runs(round_bytes), _CPU)
 
     def offer_image(
         self,
         attempt: str,
         source: Source,
         weights: Any,
-        round_bytes: int,
+        lane_bytes: int | None,
         guard: Callable[[], AbstractContextManager[None]],
     ) -> SenderImage:
-        """Quantizes the weights into the image. With several ranks it is a collective call."""
+        """Quantizes the weights into the image. With several ranks it is a collective call.
+
+        An image on the GPU has rounds of `lane_bytes`, if that is given. On the host, the GPU may be short of memory.
+        """
         asked = self._options.bucket_bytes
-        if self.makes_deltas:  # Small rounds let coding and decoding overlap.
-            round_bytes = min(asked or HOST_BUCKET_BYTES, _MAX_DELTA_ROUND_BYTES)
+        round_bytes = min(asked or HOST_BUCKET_BYTES, _MAX_DELTA_ROUND_BYTES)
         with guard():
             if self._image is None or self._image[0] != source.epoch:
                 self._image = None
-                self._image = source.epoch, self._new_image(source, round_bytes)
+                self._image = source.epoch, self._new_image(source, round_bytes, lane_bytes or round_bytes)
             image = self._image[1]
             self._image = self._image if self.makes_deltas else None
             # A source of one rank fills buckets of any size, and on a GPU it is faster with large ones.

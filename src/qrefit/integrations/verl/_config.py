@@ -61,11 +61,14 @@ def refuse_unsupported(rollout: Any, *, lora_as_adapter: bool) -> None:
         raise RecipeError(LORA)
     if rollout.checkpoint_engine.backend == "delta_sharded":
         raise RecipeError(DELTA)
-    if (rollout.get("data_parallel_size") or 1) > 1:
-        raise RecipeError(
-            "qrefit's adapter for verl cannot refit a rollout with data parallelism. Set rollout.data_parallel_size=1, "
-            "and verl starts more replicas instead."
-        )
+    given = (rollout.get("engine_kwargs") or {}).get("sglang") or {}
+    sizes = {f"engine_kwargs.sglang.{name}": given.get(name) for name in ("dp_size", "attn_dp_size", "pp_size")}
+    for name, size in (sizes | {"data_parallel_size": rollout.get("data_parallel_size")}).items():
+        if size not in (None, 1):
+            raise RecipeError(
+                "qrefit's adapter for verl cannot refit a rollout with data or pipeline parallelism. "
+                f"Set rollout.{name}=1, and verl starts more replicas instead."
+            )
     if rollout.disaggregation.enabled:
         raise RecipeError(
             "qrefit cannot refit separate prefill and decode servers: a request would span two engines that do not "

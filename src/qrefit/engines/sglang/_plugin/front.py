@@ -10,20 +10,18 @@ import threading
 import uuid
 from collections.abc import AsyncGenerator, Awaitable, Callable, Coroutine, Iterator
 from contextlib import aclosing, contextmanager
-from functools import partial
 from operator import itemgetter
 from typing import Any, TypeVar
 
 from qrefit._errors import EngineBlocked, SyncError
 from qrefit._transaction import Coordinator
 from qrefit._transaction.journal import Journal
-from qrefit._transaction.messages import Continue, End, Suspend, Typed
+from qrefit._transaction.messages import Continue, End, Join, Suspend, Typed
 from qrefit._transaction.scores import Scores
 from qrefit._transaction.supervisor import Supervisor
-from qrefit._transport.threads import Spares
 from qrefit._transport.wire import Message
 from qrefit.engines.sglang._plugin import internals, scoring
-from qrefit.engines.sglang._plugin.stages import take_replies
+from qrefit.engines.sglang._plugin.stages import LaterStages
 from qrefit.engines.sglang._settings import Settings
 
 T = TypeVar("T")
@@ -53,7 +51,7 @@ class Front:
     def __init__(self, tokenizer: Any, server_args: Any, settings: Settings) -> None:
         self._tokenizer, self._settings = tokenizer, settings
         self._sleep_wipes = not server_args.enable_weights_cpu_backup
-        self._stages, self._waiter = server_args.pp_size, Spares("qrefit-stages")
+        self._stages = LaterStages(server_args.pp_size) if server_args.pp_size > 1 else None
         self.loop: asyncio.AbstractEventLoop | None = None
         self._writer: asyncio.Future[None] | None = None
         self._running = asyncio.Event()
@@ -110,7 +108,7 @@ class Front:
     async def _ask(self, *steps: Message) -> list[list[Message]]:
         """Each rank's replies, up to its first error. The steps share one trip, which takes longer than most do."""
         ahead, self._ahead = self._ahead, []
-        if self._stages > 1 and Suspend().to_dict() in (*ahead, *steps):
+        if self._stages and Suspend().to_dict() in (*ahead, *steps):
             await internals.pause_stages(self._tokenizer)
         trip = uuid.uuid4().hex
         parts = [trip.encode(), *(json.dumps(step).encode() for step in (*ahead, *steps))]
@@ -118,11 +116,8 @@ class Front:
         ranks: list[list[Message]] = []
         for _, store, first_stage in groups:
             ranks += first_stage
-            if first_stage and self._stages > 1:
-                if store is None:
-                    raise SyncError("This engine's pipeline stages cannot reply, since they did not meet over TCP.")
-                later = await asyncio.wrap_future(self._waiter.submit(partial(take_replies, store, trip, self._stages)))
-                ranks += (replies for text in later for replies in json.loads(text))
+            if first_stage and self._stages:
+                ranks += await asyncio.wrap_future(self._stages.replies(store, trip))
         return [replies[len(ahead) :] or replies[-1:] for replies in ranks]
 
     async def _require(self, step: Typed, *more: Typed) -> bool:
@@ -134,6 +129,8 @@ class Front:
         return not any("error" in replies[-1] for replies in ranks)
 
     def ranks(self, message: Message) -> list[Message]:
+        if self._stages and message["op"] == Join.op:  # A stage hears of it only once the one before is done.
+            raise SyncError("Pipeline stages cannot join one broadcast. Upgrade the trainer's qrefit.")
         return [reply for [reply] in self._run(self._ask(message))]
 
     def pause(self, in_flight: str, check: Callable[[], None]) -> None:
@@ -188,6 +185,8 @@ class Front:
                     self._tokenizer.abort_request(abort_all=True)
                     await asyncio.sleep(_POLL_SECONDS)
             ended = await self._require(Continue(version=self._version, run=not self._user_suspends), End())
+            if self._stages and not self._user_suspends:
+                await internals.continue_stages(self._tokenizer)
         except BaseException:
             # Unless they are refused, requests that got through would wait in a scheduler that does not run.
             if self._blocked:
@@ -219,8 +218,8 @@ class Front:
 
     @property
     def holds_requests(self) -> bool:
-        """Whether a sync has new requests wait. They are served if it succeeds, even in an engine that was blocked."""
-        return self._writer is not None or not self._running.is_set()
+        """Whether a sync or the user has new requests wait. An engine that is blocked now may serve them after all."""
+        return self._writer is not None or not self._running.is_set() or internals.is_paused(self._tokenizer)
 
     def refusal(self) -> str | None:
         """Why it does not generate, if it does not."""

@@ -72,8 +72,8 @@ def rank_message(original: Original, manager: Any, request: Any) -> Any:
         replies = [{"error": f"The engine's rank failed: {type(error).__name__}: {error}"}]
     # A stage's first rank speaks for all. The first ranks of other attention groups are heard too, and say nothing.
     text, stage, store = collect(replies, manager.tp_cpu_group), internals.stage_of(), store_address()
-    if stage and store and text != "[]":
-        stages.leave_reply(store, trip.decode(), stage, text)
+    if stage and text != "[]":
+        stages.leave_reply(trip.decode(), stage, text)
     return internals.rank_reply(f"[{internals.replica_of(manager)},{json.dumps(store)},{text}]")
 
 

@@ -137,9 +137,21 @@ def replica_of(manager: Any) -> int:
     return int((manager if is_old() else _module("runtime_context").get_parallel()).dp_rank or 0)
 
 
+def _pipeline() -> Any:
+    return _module("distributed.parallel_state").get_pp_group()
+
+
 def stage_of() -> int:
     """This rank's place in the pipeline."""
-    return int(_module("distributed.parallel_state").get_pp_group().rank_in_group)
+    return int(_pipeline().rank_in_group)
+
+
+def ends_a_pipeline() -> bool:
+    return 0 < stage_of() == _pipeline().world_size - 1
+
+
+def _continuation() -> Any:
+    return _module("managers.io_struct").ContinueGenerationReqInput(torch_empty_cache=False)
 
 
 def _retraction() -> Any:
@@ -149,12 +161,13 @@ def _retraction() -> Any:
 
 def suspend(scheduler: Any) -> None:
     """A pipeline's stages have been paused by then, through `pause_stages`."""
-    if _module("distributed.parallel_state").get_pp_group().world_size == 1:
+    if _pipeline().world_size == 1:
         scheduler.pause_generation(_retraction())
 
 
 def proceed(scheduler: Any) -> None:
-    scheduler.continue_generation(_module("managers.io_struct").ContinueGenerationReqInput(torch_empty_cache=False))
+    if _pipeline().world_size == 1:
+        scheduler.continue_generation(_continuation())
 
 
 def record_version(scheduler: Any, weight_version: str) -> None:
@@ -202,6 +215,16 @@ async def ask_ranks(tokenizer: Any, parts: list[bytes]) -> list[str]:
 async def pause_stages(tokenizer: Any) -> None:
     """Each stage holds this message, and all that follow it, until it has no micro-batch in flight."""
     await tokenizer._async_dispatch_to_scheduler(_retraction())
+
+
+async def continue_stages(tokenizer: Any) -> None:
+    """By a message too, since SGLang holds both back, in their order, while the KV cache is released."""
+    await tokenizer._async_dispatch_to_scheduler(_continuation())
+
+
+def is_paused(tokenizer: Any) -> bool:
+    """Whether the user's `pause_generation` has new requests wait."""
+    return bool(tokenizer.is_pause)
 
 
 def set_version(tokenizer: Any, weight_version: str) -> None:

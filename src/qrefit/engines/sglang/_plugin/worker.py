@@ -11,7 +11,7 @@ from torch import nn
 from qrefit._errors import SyncError
 from qrefit._receiver import Receiver, explain_failed_load, repeat_in_place
 from qrefit._transaction import Rank
-from qrefit._transaction.messages import Continue, Suspend, Typed
+from qrefit._transaction.messages import Begin, Continue, Suspend, Typed
 from qrefit._transport.wire import Message
 from qrefit.engines.sglang._plugin import internals
 from qrefit.engines.sglang._plugin.cold_load import ColdLoad
@@ -121,6 +121,22 @@ class Worker(Rank):
         if reason := internals.refusal(self._runner):
             raise SyncError(f"SGLang cannot replace this model's weights: {reason}")
         return super()._on_hello()
+
+    def _on_begin(self, step: Begin) -> Message:
+        reply = super()._on_begin(step)
+        if internals.ends_a_pipeline():
+            self._require_tied_head()
+        return reply
+
+    def _require_tied_head(self) -> None:
+        manifest = self.receiver.manifest
+        heads = {origin for copy, origin in manifest.origins.items() if "head" in copy}
+        for index, entry in enumerate(manifest.entries):
+            if entry.name in heads and not entry.frozen and index not in self.receiver.share():
+                raise SyncError(
+                    f"The model's head is tied to {entry.name}, and SGLang's loader does not write that in the last "
+                    "pipeline stage, so the head would hold no weights. Launch it without pp_size."
+                )
 
     def _suspend(self) -> None:
         internals.suspend(self.scheduler)
