@@ -186,8 +186,8 @@ class Inlet:
     def _take(self, way: _Way, flow: _Flow, request: Message, child: bool) -> Cargo:
         def overdue(silent: float) -> bool:
             """Until a round is due, the trainer may rightly take any time. A late relay is soon given up for it."""
-            due, grace = flow.due.get(request["number"]), self._lease / (8 if way.from_relay else 1)
-            return silent > self._lease and (flow.over or (due is not None and time.monotonic() - due > grace))
+            due, limit = flow.due.get(request["number"]), self._lease / (4 if way.from_relay else 1)
+            return silent > limit and (flow.over or (due is not None and time.monotonic() - due > limit))
 
         def hand_on(cargo: Cargo) -> None:
             self._shelf.remove(request | {"number": request["number"] - _AHEAD})
