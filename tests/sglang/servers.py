@@ -4,7 +4,6 @@ import contextlib
 import os
 import runpy
 import signal
-import socket
 import sys
 import time
 from pathlib import Path
@@ -13,6 +12,7 @@ import psutil
 import pytest
 import requests
 
+from tests.ports import free_port
 from tests.sglang import in_process
 from tests.sglang.harness import cpu_flags
 
@@ -26,12 +26,6 @@ def command_line(flags):
         if value is not False:
             yield f"--{name.replace('_', '-')}"
             yield from () if value is True else [str(value)]
-
-
-def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
 
 
 def _python(arguments, environment, log, fresh):

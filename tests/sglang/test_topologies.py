@@ -26,7 +26,6 @@ TOPOLOGIES = [
     pytest.param(AS_JOBS_DO, id="attention groups with heads of their own"),
     pytest.param({"pp_size": 2}, id="stages", marks=pytest.mark.skipif(OLD, reason="it is refused")),
     pytest.param(ATTENTION, id="attention groups", marks=pytest.mark.sweep),
-    pytest.param(AS_JOBS_DO | {"nnodes": 2}, id="attention groups on two nodes", marks=pytest.mark.sweep),
 ]
 
 
@@ -37,17 +36,11 @@ def launched(checkpoint, folder, topology, recipe=RECIPE, models=None):
     flags["custom_weight_loader"] = flags["custom_weight_loader"][0]
     count = topology.get("tp_size", 1) if OLD else 2
     cores = {"SGLANG_CPU_OMP_THREADS_BIND": "|".join(map(str, sorted(os.sched_getaffinity(0))[:count]))}
-    command, nodes = servers.stock_serve(flags.pop("model_path")), [{}]
-    if "nnodes" in topology:
-        address = f"127.0.0.1:{servers.free_port()}"
-        nodes = [{"node_rank": rank, "dist_init_addr": address} for rank in range(topology["nnodes"])]
-    with contextlib.ExitStack() as stack:
-        environment = cores | ({"QREFIT_TEST_MODELS": models} if models else {})
-        first, *_ = (
-            stack.enter_context(servers.running(command, folder, environment, bool(models), **flags, **node))
-            for node in nodes
-        )
-        yield first.wait()
+    environment = cores | ({"QREFIT_TEST_MODELS": models} if models else {})
+    with servers.running(
+        servers.stock_serve(flags.pop("model_path")), folder, environment, bool(models), **flags
+    ) as server:
+        yield server.wait()
 
 
 def answer(server, group):

@@ -3,12 +3,12 @@
 import contextlib
 import os
 import signal
-import socket
 import time
 
 import requests
 
 import qrefit
+from tests.ports import free_port
 from tests.vllm import forks
 
 KEY = "the-key"
@@ -18,9 +18,7 @@ FLAGS = ["--api-key", KEY, "--enable-scale-out", "--kernel-config", '{"enable_ji
 
 class Server:
     def __init__(self, model, options, folder):
-        with socket.socket() as probe:
-            probe.bind(("127.0.0.1", 0))
-            port = probe.getsockname()[1]
+        port = free_port()
         self.url, self.folder = f"http://127.0.0.1:{port}", folder
         arguments = "in_process.serve", model, [*options, *FLAGS, f"--port={port}"], folder
         self.process = forks.CONTEXT.Process(target=forks.call, args=arguments)
