@@ -88,7 +88,7 @@ def main():
     shape, on_gpu = Shape(options.layers, options.experts), torch.cuda.is_available()
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
-    flags = small_engine(old=False, cpu=not on_gpu) | {"load_format": "dummy", "port": port, "log_level": "error"}
+    flags = small_engine(cpu=not on_gpu) | {"load_format": "dummy", "port": port, "log_level": "error"}
     flags |= {"tp_size": options.tp_size, "disable_custom_all_reduce": True, "sleep_on_idle": True}
     weights, seconds = shape.weights(torch.device("cuda" if on_gpu else "cpu"), stacked=True), {}
     with tempfile.TemporaryDirectory() as folder:

@@ -213,7 +213,7 @@ class Bench:
         with contextlib.ExitStack() as stack:
             launchers, log = [], Path(self.folder, "engines.log")
             for hosts in engines:
-                flags = small_engine(old=False, cpu=True) | {"load_format": "dummy", "log_level": "warning"}
+                flags = small_engine(cpu=True) | {"load_format": "dummy", "log_level": "warning"}
                 flags |= {"host": "0.0.0.0", "port": PORT, "admin_api_key": KEY, "sleep_on_idle": True}
                 flags |= {"tp_size": len(hosts), "ep_size": ep_size, "nnodes": len(hosts)}
                 if len(hosts) > 1:

@@ -101,7 +101,7 @@ def main():
         Path(folder, "config.json").write_text(json.dumps(Shape(options.layers).config()))
         servers = {}
         for format, size in dict.fromkeys((format, size) for _, format, size, _ in cases):
-            flags = small_engine(old=False, cpu=False) | {"load_format": "dummy", "port": free_port()}
+            flags = small_engine(cpu=False) | {"load_format": "dummy", "port": free_port()}
             flags |= {"tp_size": int(size), "ep_size": int(size), "disable_custom_all_reduce": True}
             flags |= {"log_level": "error", "mem_fraction_static": 0.95, "nccl_port": free_port()}
             server = context.Process(target=run_server, args=(launch_args(folder, usual_recipe(format), **flags),))

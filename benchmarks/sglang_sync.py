@@ -143,7 +143,7 @@ def work(spec, options, ready, turn):
             print(line, file=file)
         print(*json.loads(line, parse_float=lambda x: round(float(x), 4)), flush=True)
 
-    shape, flags = Shape(layers=options.layers), small_engine(old=False, cpu=False) | {"load_format": "dummy"}
+    shape, flags = Shape(layers=options.layers), small_engine(cpu=False) | {"load_format": "dummy"}
     flags["mem_fraction_static"] = 0.95  # Only an upper bound: max_total_tokens sizes the cache.
     with tempfile.TemporaryDirectory() as folder:
         stock = name == "stock"

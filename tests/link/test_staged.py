@@ -195,7 +195,7 @@ def test_a_wrong_delta_never_disturbs_serving(engine, monkeypatch, on_failure, d
 def test_a_pushed_delta_on_another_base_is_refused(engine):
     with qrefit.connect(engine, delta=True) as link:
         link.sync(refit.weights(1))
-        terms = opening(link._options, link._manifest.digest, "", 0, verify=False).to_dict() | {"shares": False}
+        terms = opening(link._options, link._manifest, "", 0, verify=False).to_dict() | {"shares": False}
     call, chunk = engine._qrefit.call, {"start": 0, "nbytes": 256, "token": "", "buffer": 0}
     call(terms | {"attempt": "a"})
     assert (

@@ -32,7 +32,7 @@ def _parcels(source, weights, room):
 
 
 def _assembled(manifest, parcels):
-    runs, size = lay_out(manifest.entries, whole_layout(manifest))
+    runs, size = lay_out(manifest.entries, whole_layout(manifest.entries))
     data = torch.zeros(size, dtype=torch.uint8)
     for parcel in parcels:
         for run in parcel.runs:
@@ -76,7 +76,9 @@ def test_any_boundaries_give_the_unsharded_bytes(format, seed, ranks, room):
 def test_a_block_that_spans_two_boxes_of_one_rank_stays_there(format):
     manifest = manifest_of(format)
     halves = [
-        (index, (*box[:-1], span)) for index, box in whole_layout(manifest) for span in ((0, 21), (21, box[-1][1]))
+        (index, (*box[:-1], span))
+        for index, box in whole_layout(manifest.entries)
+        for span in ((0, 21), (21, box[-1][1]))
     ]
     assert _assert_unsharded_bytes(manifest, [[], halves], 1 << 22) == 0
 
@@ -84,7 +86,7 @@ def test_a_block_that_spans_two_boxes_of_one_rank_stays_there(format):
 @pytest.mark.parametrize("format", ALL_FORMATS)
 def test_replicas_give_the_unsharded_bytes(format):
     manifest = manifest_of(format)
-    assert _assert_unsharded_bytes(manifest, [whole_layout(manifest)] * 5, 1 << 22) == 0
+    assert _assert_unsharded_bytes(manifest, [whole_layout(manifest.entries)] * 5, 1 << 22) == 0
 
 
 @given(st.integers(1, 40), st.integers(1, 4), st.integers(1, 5))

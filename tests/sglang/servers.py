@@ -93,9 +93,9 @@ class Server:
         return self.generate(1).json()["meta_info"]["weight_version"]
 
     @contextlib.contextmanager
-    def fault(self, name):
+    def fault(self, name, layer=""):
         """Arms one of the faults that tests/sglang/faults plants in the schedulers. It strikes once."""
-        (self.folder / name).touch()
+        (self.folder / name).write_text(layer)
         try:
             yield
         finally:

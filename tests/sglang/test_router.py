@@ -29,15 +29,16 @@ def until(condition):
         time.sleep(0.1)
 
 
-def worker(checkpoint, folder, **flags):
+def worker(checkpoint, folder, environment=None, **flags):
     folder.mkdir(exist_ok=True)
     flags |= launch_args(checkpoint, qrefit.Recipe(), device="cpu", load_format="dummy")
     flags["custom_weight_loader"] = flags["custom_weight_loader"][0]
-    return servers.running(servers.stock_serve(flags.pop("model_path")), folder, **flags)
+    return servers.running(servers.stock_serve(flags.pop("model_path")), folder, environment, **flags)
 
 
 @contextlib.contextmanager
-def router(log, workers, *flags):
+def router(log, workers, *flags, listing=None):
+    """`listing` are the flags that name the workers, if those are not all alike."""
     port = servers.free_port()
     addresses = [
         "--host=127.0.0.1",
@@ -48,7 +49,7 @@ def router(log, workers, *flags):
     command = [sys.executable, "-m", "sglang_router.launch_router", *addresses, "--policy=round_robin", *flags]
     with (
         log.open("w") as file,
-        subprocess.Popen([*command, "--worker-urls", *workers], stdout=file, stderr=file) as process,
+        subprocess.Popen([*command, *(listing or ["--worker-urls", *workers])], stdout=file, stderr=file) as process,
     ):
         try:
             until(lambda: len(health(f"http://127.0.0.1:{port}")) == len(workers))

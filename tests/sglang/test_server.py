@@ -86,6 +86,18 @@ def test_there_and_back_equals_cold_loads(server, cold, weights, transport, used
         assert link._census() == before
 
 
+def test_a_request_whose_grammar_is_compiling_does_not_fail_the_vote(server, weights):
+    compiling, sampling = server.folder / "grammar", {"regex": "a+", "max_new_tokens": 1}
+    with connect(server, in_flight="continue") as link, ThreadPoolExecutor(1) as pool:
+        with server.fault("grammar"):
+            request = pool.submit(server.generate, sampling_params=sampling)
+            while not compiling.read_text():
+                assert not request.done(), request.result().text
+                time.sleep(0.02)
+            assert link.sync(weights[1]).version == 1 and not request.done()
+        assert "compiled to the end" in request.result().text
+
+
 def test_metrics_and_the_log_tell_of_each_sync(server, weights):
     def metrics():
         families = text_string_to_metric_families(requests.get(f"{server.url}/metrics", timeout=60).text)

@@ -24,6 +24,7 @@ AS_JOBS_DO = ATTENTION | {"moe_dense_tp_size": 1, "enable_dp_lm_head": True}
 TOPOLOGIES = [
     pytest.param({"dp_size": 2}, id="replicas"),
     pytest.param(AS_JOBS_DO, id="attention groups with heads of their own"),
+    pytest.param(ATTENTION | {"enable_dp_attention_local_control_broadcast": True}, id="groups that hear apart"),
     pytest.param({"pp_size": 2}, id="stages", marks=pytest.mark.skipif(OLD, reason="it is refused")),
     pytest.param(ATTENTION, id="attention groups", marks=pytest.mark.sweep),
 ]
@@ -32,9 +33,9 @@ TOPOLOGIES = [
 @contextlib.contextmanager
 def launched(checkpoint, folder, topology, recipe=RECIPE, models=None):
     """`models` names SGLang's model files that the test environment leaves out."""
-    flags = launch_args(checkpoint, recipe, device="cpu", load_format="dummy", **topology)
+    flags = launch_args(checkpoint, recipe, device="cpu", **{"load_format": "dummy"} | topology)
     flags["custom_weight_loader"] = flags["custom_weight_loader"][0]
-    count = topology.get("tp_size", 1) if OLD else 2
+    count = topology.get("tp_size", 1) * (1 if OLD else topology.get("dp_size", 1) * topology.get("pp_size", 1))
     cores = {"SGLANG_CPU_OMP_THREADS_BIND": "|".join(map(str, sorted(os.sched_getaffinity(0))[:count]))}
     environment = cores | ({"QREFIT_TEST_MODELS": models} if models else {})
     with servers.running(

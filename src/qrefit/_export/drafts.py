@@ -8,7 +8,7 @@ from dataclasses import replace
 from typing import Any
 
 from qrefit._manifest import Manifest
-from qrefit._manifest.inventory import COMPUTED
+from qrefit._manifest.inventory import is_computed
 from qrefit._weights import Checkpoint
 from qrefit._weights.scales import is_state
 
@@ -30,12 +30,12 @@ def left_behind(manifest: Manifest, origin: Checkpoint) -> list[str]:
         fits = source is not None and sorted(source.shape) == sorted(shape)
         if not is_state(name) and (not fits or (dtype.is_floating_point and dtype.itemsize == 1)):
             return []
-    return [name for name in extras if not _is_computed(name)]
+    return [name for name in extras if not is_computed(name)]
 
 
 def without_absent_drafts(manifest: Manifest, extras: Collection[str]) -> Manifest:
     """The manifest with a configuration that promises no draft layers, if there are none among `extras`."""
-    if not all(map(_is_computed, extras)) or any(re.search(r"(^|\.)mtp[._]", e.name) for e in manifest.entries):
+    if not all(map(is_computed, extras)) or any(re.search(r"(^|\.)mtp[._]", e.name) for e in manifest.entries):
         return manifest
     config = copy.deepcopy(manifest.config or {})
     for section in (config, config.get("text_config") or {}):
@@ -53,7 +53,3 @@ def without_absent_drafts(manifest: Manifest, extras: Collection[str]) -> Manife
 
 def _depth(config: dict[str, Any]) -> object:
     return (config.get("text_config") or config).get("num_hidden_layers")
-
-
-def _is_computed(name: str) -> bool:
-    return any(re.search(pattern, name) for pattern in COMPUTED)

@@ -79,7 +79,7 @@ class Agreement:
     def _check_dtypes(self, model: Any, covered: _Covered) -> None:
         """A BF16 master is rounded by neither side, so it suits an FP16 engine too."""
         ours = {dtype for _, _, dtype in covered}
-        theirs = {entry.dtype for entry in self._replicas[0].manifest.entries if entry.format}
+        theirs = {entry.dtype for entry in self._replicas[0].manifest.own if entry.format}
         if ours - theirs and next(each.dtype for each in model.parameters() if each.ndim > 1) != torch.bfloat16:
             here, there = (ours - theirs).pop(), theirs.pop()
             raise SyncError(
@@ -104,7 +104,7 @@ class Agreement:
         formats = {
             piece.entry: format for name, format, _ in covered if name in sources for piece in sources[name].pieces
         }
-        differing = [e for i, e in enumerate(manifest.entries) if not e.frozen and formats.get(i) != e.format]
+        differing = [e for i, e in enumerate(manifest.own) if not e.frozen and formats.get(i) != e.format]
         if layers is not None:
             differing = [e for e in differing if e.layer.rpartition(".")[2] in map(str, layers)]
         if names := [entry.name for entry in differing]:
@@ -114,7 +114,7 @@ class Agreement:
                 "`layers.0`, or for a Megatron model give enable_qat the checkpoint as `config`. If the engine's "
                 "checkpoint holds these layers quantized, give enable_qat link.recipe."
             )
-        kinds = sorted({(entry.role, entry.format) for entry in manifest.entries if entry.format})
+        kinds = sorted({(entry.role, entry.format) for entry in manifest.own if entry.format})
         for replica in self._replicas:
             served = replica.manifest.served_recipe
             for role, format in kinds:

@@ -12,11 +12,13 @@ from dataclasses import dataclass, field, replace
 import torch
 
 from qrefit._errors import EngineStatus, QrefitError, SyncError
+from qrefit._link.halves import Halves
 from qrefit._link.options import Options
 from qrefit._link.outlet import HOST_BUCKET_BYTES, Outlet
 from qrefit._link.replica import Replica, result_of, serving
 from qrefit._link.report import SyncReport
 from qrefit._link.routes import AT_HAND, Routes
+from qrefit._manifest import Manifest
 from qrefit._sender import Source
 from qrefit._sharded.ranks import Halted, Ranks
 from qrefit._transaction import messages as m
@@ -55,11 +57,12 @@ class Outcome:
     committed: bool = False  # Whether any of them has taken the weights.
 
 
-def opening(options: Options, digest: str, link: str, turn: int, *, verify: bool) -> m.Begin:
+def opening(options: Options, manifest: Manifest, link: str, turn: int, *, verify: bool) -> m.Begin:
     """The message that opens a link's attempt. It is the same on all of a trainer's ranks, but for its terms."""
     return m.Begin(
         attempt=f"{link}-{turn}",
-        digest=digest,
+        digest=manifest.digest,
+        draft=manifest.draft_digest,
         token=link,
         link=link,
         turn=turn,
@@ -70,6 +73,7 @@ def opening(options: Options, digest: str, link: str, turn: int, *, verify: bool
         drain=options.drain_seconds,
         image=None if verify else options.image_on,
         shares=True,
+        together=True,
     )
 
 
@@ -83,6 +87,7 @@ class Attempt:
     def __init__(self, parts: Parts, begin: m.Begin, handover: Handover, started: float) -> None:
         self._parts, self._ranks, self._replicas = parts, parts.ranks, parts.replicas
         self._begin, self.id, self._handover, self._started = begin, begin.attempt, handover, started
+        self._halves = Halves([] if begin.verify else self._replicas, self.id)
         self._over = threading.Event()
         self._begun: list[Future[None]] | None = None
         self._rounds: list[list[Future[None]]] = []
@@ -101,6 +106,7 @@ class Attempt:
         return any("committed" in reply for replica in self._replicas for reply in replica.replies.values())
 
     def _standing(self) -> list[Replica]:
+        self._halves.share_failure()
         return [replica for replica in self._replicas if replica.error is None]
 
     @contextmanager
@@ -171,6 +177,8 @@ class Attempt:
             self._nbytes += len(bucket.data)
             self.progress = min(self._nbytes / max(source.nbytes, 1), 1)
             with self._with_engines():
+                if not number:
+                    self._halves.drain()
                 self._post_round(number, len(self._buffers))
 
     def start(self, bucket_bytes: int | None) -> None:
@@ -218,6 +226,9 @@ class Attempt:
         assert version is not None
         commit = m.Commit(attempt=self.id, version=version, image=self.id if self._begin.image else None)
         with self._timed("commit"):
+            if commit.image:
+                self._halves.drain()
+            self._halves.prepare(commit.image)
             _wait([replica.post(commit) for replica in self._standing()])
 
     def finish(self, version: int | None) -> Outcome:
@@ -280,7 +291,8 @@ class Attempt:
         told = str(cause or self.halted or "")[: m.MAX_CAUSE]
         for replica in replicas:  # `abort` waits its turn, which may be behind a drain.
             replica.tell(m.Interrupt(attempt=self.id, cause=told))
-        for future in [replica.post(m.Abort(attempt=self.id, cause=told)) for replica in replicas]:
+        abort = m.Abort(attempt=self.id, cause=told, undecided=self._halves.undecided)
+        for future in [replica.post(abort) for replica in replicas]:
             future.result()
         lines = [_sentence(cause)] if cause else []
         for replica in replicas:

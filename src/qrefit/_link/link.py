@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any
 from qrefit._errors import EngineStatus, QrefitError, SyncError
 from qrefit._link.agreement import Agreement
 from qrefit._link.attempt import Attempt, Outcome, Parts, combined, opening
+from qrefit._link.halves import require_both
 from qrefit._link.members import Members, add, follow
 from qrefit._link.outlet import Outlet
 from qrefit._link.pending import Pending
@@ -153,6 +154,8 @@ class Link:
             if version is not None and not m.is_count(version):
                 raise SyncError(f"version is {version!r}. Give a whole number, 0 or more. {_UNCHANGED}")
             self._follow_routers()
+            if not verify:
+                require_both(self._replicas)
             handover = self._agreement.open(weights, verify=verify, groups=[] if ranks.group is None else [ranks.group])
         try:
             self._require_same_call(f"{call}()." if version is None else f"{call}(version={version}).")
@@ -163,7 +166,7 @@ class Link:
             rank: tuple(EngineStatus(each.name, "unknown", None) for each in engines)
             for rank, engines in self._heard.items()
         }
-        begin = opening(self._options, self._manifest.digest, self._id, next(self._turns), verify=verify)
+        begin = opening(self._options, self._manifest, self._id, next(self._turns), verify=verify)
         return Attempt(self._parts, begin, handover, started), handover
 
     def _finish_together(self, attempt: Attempt, version: int | None) -> tuple[dict[int, Outcome], Halted | None]:

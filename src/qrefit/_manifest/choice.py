@@ -8,7 +8,7 @@ from dataclasses import replace
 from qrefit._errors import RecipeError
 from qrefit._formats import FORMATS
 from qrefit._manifest import naming
-from qrefit._manifest.entry import EXPERT, Entry
+from qrefit._manifest.entry import DRAFT, EXPERT, Entry
 from qrefit._manifest.wide import why_wide
 from qrefit._recipe import Patterns, Recipe
 from qrefit._recipe.activations import SETTINGS
@@ -146,7 +146,8 @@ class Chooser:
 def _names_extra(pattern: str, extras: Sequence[str]) -> bool:
     """A draft head has no entries to match, so the pattern's own text has to look like its name."""
     text = pattern.removeprefix("re:").replace("\\", "").strip("^$.*") + "."
-    return any(re.search(extra, name) for extra in extras for name in (text, f"model.{text}"))
+    named = (re.search(extra, name) for extra in extras for name in (text, f"model.{text}"))
+    return text.startswith(f"{DRAFT}.") or any(named)
 
 
 def _misfit(name: str, entry: Entry, mates: Sequence[Entry]) -> str | None:

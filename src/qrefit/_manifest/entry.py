@@ -12,6 +12,7 @@ from qrefit._formats import FORMATS
 
 ALIGNMENT = 256
 EXPERT = "{}"
+DRAFT = "draft"  # The layer of all the entries of a draft model.
 # NVFP4's static activation scale (a multiplier, amax / (448 * 6)) until QAT or calibration supplies one.
 DEFAULT_INPUT_SCALE = 1.0
 
@@ -53,6 +54,15 @@ class Entry:
     activations: bool = True  # False where the recipe asks for weight-only kernels, so that no input scale is stored.
     # The activations' scale rule, or None if they are left alone. It changes no stored byte, so it is in no digest.
     input_rule: str | None = None
+
+    @property
+    def is_draft(self) -> bool:
+        return self.layer == DRAFT
+
+    @property
+    def if_missing(self) -> str:
+        """What to tell a trainer that has not sent it."""
+        return "Send all of the draft, or none." if self.is_draft else "Send it, or add it to the recipe's `frozen`."
 
     def member_name(self, index: int) -> str:
         return self.name.replace(EXPERT, str(index))

@@ -1,5 +1,6 @@
 """A model's tensors before any recipe, gathered from names and shapes."""
 
+import re
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -27,6 +28,10 @@ class Inventory:
     stacked: tuple[str, ...] = ()  # The experts that transformers reads only in stacks, by checkpoint name.
     renames: dict[str, str] = field(default_factory=dict)  # From a name in memory to one that the entries imply.
     origins: dict[str, str] = field(default_factory=dict)  # From each of `tied` to the tensor that it copies.
+
+
+def is_computed(name: str) -> bool:
+    return any(re.search(pattern, name) for pattern in COMPUTED)
 
 
 def refuse_quantized(shapes: Shapes) -> None:

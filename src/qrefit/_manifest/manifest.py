@@ -30,7 +30,7 @@ _AGREED = ("shape", "dtype", "count", "format", "rule", "activations", "group", 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Manifest:
-    """Every tensor of a model with its format, a layer's entries side by side."""
+    """Every tensor of a model with its format, a layer's entries side by side. Those of a draft come last."""
 
     entries: tuple[Entry, ...]
     recipe: Recipe
@@ -70,10 +70,19 @@ class Manifest:
 
     def with_recipe(self, recipe: Recipe) -> "Manifest":
         """The same model under another recipe. `served_recipe` stores what `recipe` does, and has its digest."""
-        entries = apply_recipe(self.entries, recipe, self.tied, self.extras, self.stored)
+        entries = apply_recipe(self.own, recipe, self.tied, self.extras, self.stored)
         if recipe.activations == self.kernels:
             entries = tuple(replace(e, activations=bool(self.recipe.activations) or not e.format) for e in entries)
-        return replace(self, entries=entries, recipe=recipe, kernels=None)
+        return replace(self, entries=entries + self.draft, recipe=recipe, kernels=None)
+
+    @cached_property
+    def own(self) -> tuple[Entry, ...]:
+        """The entries of the model itself."""
+        return tuple(entry for entry in self.entries if not entry.is_draft)
+
+    @property
+    def draft(self) -> tuple[Entry, ...]:
+        return self.entries[len(self.own) :]
 
     @cached_property
     def served_recipe(self) -> Recipe:
@@ -83,8 +92,12 @@ class Manifest:
 
     @cached_property
     def digest(self) -> str:
-        rows = [[entry.name, *(getattr(entry, key) for key in _AGREED)] for entry in self.entries]
-        return hashlib.sha256(json.dumps(rows, default=str).encode()).hexdigest()
+        """Of the model itself, so that a trainer need not know of a draft."""
+        return _digest(self.own)
+
+    @cached_property
+    def draft_digest(self) -> str | None:
+        return _digest(self.draft) if self.draft else None
 
     @cached_property
     def layers(self) -> dict[str, range]:
@@ -172,7 +185,8 @@ class Manifest:
             "recipe": self.recipe._to_dict(),
             "config": json.loads(json.dumps(self.config), parse_constant=lambda name: {"__float__": name}),
             "kinds": [[list(shape), *rest] for shape, *rest in kinds],
-            "entries": rows,
+            "entries": rows[: len(self.own)],
+            "draft": rows[len(self.own) :],
             "tied": {name: list(shape) for name, shape in self.tied.items()},
             "origins": self.origins,
             "extras": list(self.extras),
@@ -187,7 +201,7 @@ class Manifest:
             if data["version"] != _VERSION:
                 raise ValueError(f"it has version {data['version']}, not {_VERSION}")
             entries = []
-            for name, layer, group, kind in data["entries"]:
+            for name, layer, group, kind in (*data["entries"], *data.get("draft", ())):
                 shape, dtype, count, role, format, *rest = data["kinds"][kind]
                 if not isinstance(getattr(torch, dtype, None), torch.dtype) or format not in (None, *FORMATS):
                     raise ValueError(f"{name} has the dtype {dtype} and the format {format}")
@@ -198,7 +212,7 @@ class Manifest:
             recipe = Recipe._from_dict(data["recipe"])
             names = tied, tuple(data["extras"]), tuple(data["stacked"])
             kernels = None if data.get("kernels") is None else checked_activations(data["kernels"])
-            stored = frozenset(entry.name for entry in entries if entry.format)
+            stored = frozenset(entry.name for entry in entries if entry.format and not entry.is_draft)
             return cls(tuple(entries), recipe, data["config"], *names, None, dict(data["origins"]), kernels, stored)
         except (AttributeError, LookupError, TypeError, ValueError) as error:
             raise RecipeError(
@@ -207,6 +221,11 @@ class Manifest:
 
     def __repr__(self) -> str:
         return f"Manifest({len(self.entries)} entries, {self.recipe}, digest {self.digest[:12]})"
+
+
+def _digest(entries: Sequence[Entry]) -> str:
+    rows = [[entry.name, *(getattr(entry, key) for key in _AGREED)] for entry in entries]
+    return hashlib.sha256(json.dumps(rows, default=str).encode()).hexdigest()
 
 
 def _shown(value: object) -> str:

@@ -94,6 +94,11 @@ def is_router(name: str) -> bool:
     return bool(_ROUTER.search(name))
 
 
+def table_kind(name: str) -> str:
+    """For a matrix with a row for each token: `HEAD`, `EMBEDDING`, or neither."""
+    return HEAD if _HEAD.search(name) else EMBEDDING if _EMBEDDING.search(name) else NOT_A_PROJECTION
+
+
 def stored_dtype(name: str, dtype: torch.dtype) -> torch.dtype:
     return torch.float32 if name.endswith(_FLOAT32) else dtype
 

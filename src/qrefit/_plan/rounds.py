@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 
 from qrefit._manifest import Manifest
-from qrefit._manifest.entry import Entry
+from qrefit._manifest.entry import DRAFT, Entry
 from qrefit._plan.boxes import Box, Run, block_of, box_bytes, extent, lay_out, members_box
 from qrefit._plan.tiles import Fragment, Tile, plan_tiles
 
@@ -60,15 +60,16 @@ def _rounds_of_layer(entries: Sequence[Entry], tiles: Sequence[Tile], room: int)
 def plan_rounds(manifest: Manifest, tiles: Mapping[int, Sequence[Tile]], bucket_bytes: int) -> list[list[Tile]]:
     """Layers share a round while all ranks' tiles together fit one bucket.
 
-    So what an engine's rank gets in a round is at most a bucket, or its share of one layer.
+    So what an engine's rank gets in a round is at most a bucket, or its share of one layer. A draft has rounds of its
+    own, which are empty in a sync that does not bring it.
     """
     entries = manifest.entries
     rounds: list[list[Tile]] = []
     used = bucket_bytes
-    for indices in manifest.layers.values():
+    for name, indices in manifest.layers.items():
         layer = [tile for index in indices for tile in tiles.get(index, ())]
         size = sum(_room(entries[tile.entry], tile) for tile in layer)
-        if used + size <= bucket_bytes and rounds:
+        if used + size <= bucket_bytes and rounds and name != DRAFT:
             rounds[-1] += layer
             used += size
         elif layer:
@@ -82,10 +83,10 @@ def runs_of(entries: Sequence[Entry], tiles: Sequence[Tile], owner: int) -> tupl
     return lay_out(entries, ((tile.entry, tile.box) for tile in tiles if tile.owner == owner))
 
 
-def whole_layout(manifest: Manifest) -> list[tuple[int, Box]]:
+def whole_layout(entries: Sequence[Entry]) -> list[tuple[int, Box]]:
     """What a trainer of one rank holds: all that a sync sends."""
-    return [(index, members_box(e, 0, e.count)) for index, e in enumerate(manifest.entries) if not e.frozen]
+    return [(index, members_box(e, 0, e.count)) for index, e in enumerate(entries) if not e.frozen]
 
 
 def whole_rounds(manifest: Manifest, bucket_bytes: int) -> list[list[Tile]]:
-    return plan_rounds(manifest, plan_tiles(manifest.entries, [whole_layout(manifest)]), bucket_bytes)
+    return plan_rounds(manifest, plan_tiles(manifest.entries, [whole_layout(manifest.entries)]), bucket_bytes)

@@ -77,9 +77,7 @@ def _segments(cuts: list[int], block: int) -> list[Span]:
 def _missing(entry: Entry, box: Box) -> Uncovered:
     name = entry.member_name(box[0][0])
     if extent(box[1:]) == entry.shape:
-        return Uncovered(
-            f"{name} is missing from the weights of all ranks. Send it, or add it to the recipe's `frozen`."
-        )
+        return Uncovered(f"{name} is missing from the weights of all ranks. {entry.if_missing}")
     where = ", ".join(f"{start}:{stop}" for start, stop in box[1:])
     return Uncovered(f"No rank of the group sends {name}[{where}]. Give connect a group with all ranks that share it.")
 
@@ -133,7 +131,7 @@ def _cells(entry: Entry, held: Sequence[tuple[int, Box]], least: int) -> list[_C
 
 
 def plan_tiles(entries: Sequence[Entry], layouts: Sequence[Layout]) -> dict[int, list[Tile]]:
-    """The tiles of each entry that is not frozen. Among ranks that hold the same, the least busy is chosen."""
+    """The tiles of each entry that a sync sends. Among ranks that hold the same, the least busy is chosen."""
     # A million boxes are slow to compare, so each different pair of rank and box gets a number.
     pairs: list[tuple[int, Box]] = []
     held: dict[int, list[int]] = {index: [] for index, entry in enumerate(entries) if not entry.frozen}
@@ -142,6 +140,8 @@ def plan_tiles(entries: Sequence[Entry], layouts: Sequence[Layout]) -> dict[int,
         for index, box in layout:
             held[index].append(numbers.setdefault(box, len(pairs) + len(numbers)))
         pairs += [(rank, box) for box in numbers]
+    if not any(numbered for index, numbered in held.items() if entries[index].is_draft):
+        held = {index: numbered for index, numbered in held.items() if not entries[index].is_draft}
     even_load = sum(entries[index].nbytes() for index in held) // len(layouts)
     least = max(even_load // _PIECES_OF_A_RANK, _MIN_PIECE_BYTES)
     known: dict[object, list[_Cell]] = {}  # Layers are alike, so each kind of entry is cut once.

@@ -12,7 +12,7 @@ import torch
 
 from qrefit._errors import SyncError
 from qrefit._manifest import Entry, Manifest
-from qrefit._manifest.entry import DEFAULT_INPUT_SCALE
+from qrefit._manifest.entry import DEFAULT_INPUT_SCALE, DRAFT
 from qrefit._plan.boxes import (
     Box,
     Need,
@@ -183,6 +183,7 @@ class Assembly:
         self._sequences: dict[int, int | None] = {}  # and their number in `Wanted.sequences`, if they have one.
         self._staged: dict[int, torch.Tensor] = {}  # Compact forms.
         self._lent: dict[int, Parts] = {}  # Views of the present call's parcels.
+        self._has_draft = False
         self.nbytes = 0
 
     def admit(self, run: Run) -> bool:
@@ -193,6 +194,7 @@ class Assembly:
         if index not in self._wanted or not (cut := self._wanted[index].cut(run.box)).pieces:
             return False
         missing = self._missing[entry.layer]
+        self._has_draft |= entry.is_draft
         if index not in missing:
             raise SyncError(f"{entry.member_name(cut.pieces[0][0][0][0])} was sent twice.")
         if index in self._taken or cut.volume < missing[index]:
@@ -260,9 +262,9 @@ class Assembly:
         return parts
 
     def require_complete(self, layers: Collection[str] | None = None) -> None:
-        """Raises unless the share of these layers, or of all, has been booked."""
+        """Raises unless the share of these layers, or of all, has been booked. That of a draft may be left out."""
         for layer, missing in self._missing.items():
-            if missing and (layers is None or layer in layers):
+            if missing and (layers is None or layer in layers) and (layer != DRAFT or self._has_draft):
                 raise SyncError(f"{self._first_missing(min(missing))} never arrived.")
 
     def _first_missing(self, index: int) -> str:

@@ -45,6 +45,10 @@ class LateTensors:
         self._placeholders: list[Path] = []  # Empty tensors, which a late one may replace.
         self._pieces: dict[Path, list[_Piece]] = {}
 
+    def add(self, early: Collection[Path]) -> None:
+        """For modules that have joined the others."""
+        self._seen.update(early)
+
     def find(self, written: Collection[int]) -> None:
         """Call before the first write. `written` are the addresses of the storages that a sync writes."""
         kinds = self._kinds()

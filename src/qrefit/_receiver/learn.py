@@ -72,7 +72,12 @@ class Learner:
         cold_paths: Collection[Path],
     ) -> None:
         self._entries, self._spell, self._device, self._cold_paths = entries, spell, device, cold_paths
-        self._shares = Shares(entries, dialect, spell)
+        self._dialect = dialect
+        self.forget()
+
+    def forget(self) -> None:
+        """Drops what was kept from layer to layer, which would otherwise grow with each new kind."""
+        self._shares = Shares(self._entries, self._dialect, self._spell)
         self._proposals: dict[object, Plan] = {}
         self._shortcuts: dict[object, Shortcut | None] = {}
 

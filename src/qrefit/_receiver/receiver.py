@@ -10,6 +10,7 @@ import torch
 from qrefit._dialects import Dialect
 from qrefit._errors import QrefitError, SyncError
 from qrefit._manifest import EXPERT, Manifest
+from qrefit._manifest.entry import DRAFT
 from qrefit._plan.boxes import Need, Parcel, Parts, Run
 from qrefit._receiver.adapter import Adapter
 from qrefit._receiver.assembly import Assembly, KeptScales, Views, Wanted, wanted_of
@@ -21,7 +22,7 @@ from qrefit._receiver.layer import Layer
 from qrefit._receiver.learn import Learner
 from qrefit._receiver.probe import probe_parts
 from qrefit._receiver.rollback import Rollback
-from qrefit._receiver.scope import find_sites
+from qrefit._receiver.scope import find_sites, site_of
 from qrefit._receiver.site import Image, Notices
 from qrefit._receiver.unwritten import Unwritten
 from qrefit._weights.stored_scales import StoredScales
@@ -63,23 +64,25 @@ class Receiver:
         blank.settle()
         self.manifest = manifest
         self.device = next(adapter.model.parameters()).device
-        self._blank, self._dialect = blank, dialect
+        self._modules, self._dialect = dict(blank.modules), dialect
         self.notices = Notices()
         self._sites = find_sites(manifest.layers, adapter, blank, self.notices)
         self._elsewhere = guard_layers(self._sites.values(), manifest, dialect)
         refuse_unplaced(set.intersection(*map(set, gather(self._elsewhere))))
-        self._unwritten = Unwritten(blank.modules)
+        self._unwritten = Unwritten(self._modules)
         self._return_memory()
-        cold_paths = set(take_census(blank.modules).tensors)
+        cold_paths = self._cold_paths = set(take_census(blank.modules).tensors)
         self._learner = Learner(
             manifest.entries, dialect, functools.partial(_spell, manifest, dialect), self.device, cold_paths
         )
-        self._late = LateTensors(blank.modules, cold_paths)
+        self._late = LateTensors(self._modules, cold_paths)
         self._layers: dict[str, Layer] = {}
         self._share: dict[int, Need] = {}
         self._wanted: dict[int, Wanted] = {}
         self._scales = KeptScales(manifest, scales)
         self._rollback = Rollback(self.device, self.notices)
+        # No sync need bring a draft, so nothing later would mend it, and no image need hold it.
+        self._draft_rollback, self._draft_place = Rollback(self.device, self.notices), "auto"
         self._assembly: Assembly | None = None
         self._views = Views()
         self._verifying = False
@@ -87,13 +90,27 @@ class Receiver:
         self._differing: list[str] = []
         self._asleep: list[tuple[torch.Tensor, torch.Tensor]] = []
 
+    def add_draft(self, adapter: Adapter, blank: Blank) -> None:
+        """Takes in a draft model, right after its cold load. `blank` is of a module that holds it under a new name."""
+        blank.settle()
+        modules = {name: module for name, module in blank.modules.items() if name}
+        self._modules |= modules
+        self._unwritten.record(modules, replaceable=True)
+        # Its loader may keep a table of token ids, which no sync sends.
+        cold_paths = [path for path, tensor in take_census(modules).tensors.items() if tensor.is_floating_point()]
+        self._cold_paths.update(cold_paths)
+        self._late.add(cold_paths)
+        if self.manifest.draft:
+            site = self._sites[DRAFT] = site_of(DRAFT, list(modules), adapter, blank, self.notices)
+            self._elsewhere += guard_layers([site], self.manifest, self._dialect)
+
     def is_calibrated(self) -> bool:
         """Whether it has NVFP4 activation scales of a checkpoint or a trainer."""
         return self._scales.are_measured()
 
     def live_tensors(self) -> dict[str, torch.Tensor]:
         """Every tensor that the model's modules can reach."""
-        return {dotted(path): tensor for path, tensor in take_census(self._blank.modules).tensors.items()}
+        return {dotted(path): tensor for path, tensor in take_census(self._modules).tensors.items()}
 
     def learn(self) -> None:
         """Rehearses each layer that is new or was rebound. A back end that cannot be refitted fails here."""
@@ -105,12 +122,30 @@ class Receiver:
             with _working_on(name):
                 refuse_unplaced(set(guard_layers([site], self.manifest, self._dialect)).difference(self._elsewhere))
                 learned[name] = self._learner.learn(site, indices)
+        if DRAFT in learned:
+            self._refuse_shared(learned[DRAFT])
         if learned:
             self._layers |= learned
             share = dict(sorted(need for layer in self._layers.values() for need in layer.needs.items()))
             if share != self._share:
                 self._share, self._wanted = share, wanted_of(entries, share)
             self._return_memory()
+
+    def forget(self, layers: Collection[str]) -> None:
+        """For layers that the engine now loads otherwise, as after it has moved experts. They are learned anew."""
+        for name in layers:
+            self._layers.pop(name, None)
+        self._learner.forget()
+
+    def _refuse_shared(self, draft: Layer) -> None:
+        own = {name: module for name, module in self._modules.items() if name not in draft.site.scope}
+        held = {address(tensor): path for path, tensor in take_census(own).tensors.items()}
+        for path, tensor in draft.live.items():
+            if address(tensor) in held:
+                raise SyncError(
+                    f"The engine's {dotted(path)} is the model's own {dotted(held[address(tensor)])}, so a refit of "
+                    "the draft would overwrite that. Add the draft to the recipe's `frozen`."
+                )
 
     def share(self) -> dict[int, Need]:
         """What this rank's loader reads of each entry, as of the last `learn`. It is one object until that changes."""
@@ -121,6 +156,7 @@ class Receiver:
         names = (
             name + stack if stack.startswith(".") else stack
             for name, layer in self._layers.items()
+            if name != DRAFT  # A checkpoint may hold more draft layers than the engine uses.
             for stack in layer.plan.unused
         )
         return [name.replace(EXPERT, "0") for name in names if not name.rpartition(".")[2].startswith("input_")]
@@ -131,12 +167,15 @@ class Receiver:
         self.learn()
         self._assembly = Assembly(self.manifest, self._wanted, self.device, self._views)
         self._verifying, self._written, self._differing = verify, [], []
+        self._draft_place = rollback or "auto"
         if rollback is not None:
-            storages = {name: layer.storages for name, layer in self._layers.items() if layer.needs}
-            largest = max((sum(map(len, each)) for each in storages.values()), default=0)
             with _working_on("its rollback copy"):
-                self._rollback.open(storages, rollback, headroom=4 * largest + (1 << 30))
+                self._rollback.open({name: layer.storages for name, layer in self._own_layers().items()}, rollback)
         return self._rollback.place
+
+    def _own_layers(self) -> dict[str, Layer]:
+        """Those that every sync writes in this rank."""
+        return {name: layer for name, layer in self._layers.items() if layer.needs and name != DRAFT}
 
     def _new_assembly(self) -> Assembly:
         return Assembly(self.manifest, self._wanted, self.device)
@@ -194,7 +233,9 @@ class Receiver:
             else:
                 if not self._written:
                     self._late.find(self._storages())
-                self._rollback.save(name)
+                if name == DRAFT:
+                    self._draft_rollback.open({name: self._layers[name].storages}, self._draft_place)
+                (self._draft_rollback if name == DRAFT else self._rollback).save(name)
                 self._written.append(name)
                 self._layers[name].refit(_spell(self.manifest, self._dialect, parts))
 
@@ -231,12 +272,16 @@ class Receiver:
         self._scales.roll_back()
         if not self._written:
             return True
+        if DRAFT in self._written:
+            with _working_on("its previous draft"):
+                self._draft_rollback.restore([DRAFT])
+            self._written.remove(DRAFT)
         if parcels is not None:
             self.rebuild(parcels, set(self._written))
         elif self._rollback.place:
             with _working_on("its previous weights"):
                 self._rollback.restore(self._written)
-        else:
+        elif self._written:
             return False
         self._refresh()
         self._written = []
@@ -248,6 +293,7 @@ class Receiver:
         self._scales.settle()
         self._views.turn()
         self._rollback.close()
+        self._draft_rollback.close()
         self._return_memory()
 
     def let_go(self) -> None:
@@ -258,9 +304,9 @@ class Receiver:
     def sleep(self) -> None:
         """Before the engine wipes its memory: saves on the host all that a sync would not write again."""
         self.learn()
-        layers = self._layers.values()
-        rewritten = self._storages()
-        self._late.find(rewritten)
+        self._late.find(self._storages())
+        layers = self._own_layers().values()
+        rewritten = {address(storage) for layer in layers for storage in layer.storages}
         rewritten -= {address(layer.in_place[seed]) for layer in layers for seed in layer.unchanged}
         storages = {address(tensor): whole(tensor) for tensor in self.live_tensors().values()}
         self._asleep = [(each, each.to("cpu", copy=True)) for key, each in storages.items() if key not in rewritten]

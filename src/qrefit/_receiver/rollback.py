@@ -27,9 +27,11 @@ class Rollback:
         self._saved: set[str] = set()
         self.place: str | None = None
 
-    def open(self, live: Mapping[str, list[torch.Tensor]], place: str, headroom: int) -> None:
-        """`place` is `gpu`, `host` or `auto`. `headroom` is what the rebuild itself needs on the device."""
+    def open(self, live: Mapping[str, list[torch.Tensor]], place: str) -> None:
+        """`place` is `gpu`, `host` or `auto`."""
         self.close()
+        # What the rebuild itself needs on the device.
+        headroom = 4 * max((sum(map(len, storages)) for storages in live.values()), default=0) + (1 << 30)
         sizes = [aligned(len(storage)) for storages in live.values() for storage in storages]
         arena = self._allocate(sum(sizes), place, headroom)
         slots = iter(arena.split(sizes))

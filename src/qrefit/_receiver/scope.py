@@ -4,6 +4,7 @@ from collections.abc import Iterable, Mapping
 
 from torch import nn
 
+from qrefit._manifest.entry import DRAFT
 from qrefit._receiver.adapter import Adapter
 from qrefit._receiver.blank import Blank
 from qrefit._receiver.site import Notices, Site, ancestors
@@ -37,9 +38,12 @@ def find_scopes(layers: Iterable[str], modules: Mapping[str, nn.Module]) -> dict
     return {layer: rest if block is None else subtrees[block] for layer, block in blocks.items()}
 
 
+def site_of(name: str, scope: list[str], adapter: Adapter, blank: Blank, notices: Notices) -> Site:
+    seeds = list(dict.fromkeys(seed for module in scope for seed in blank.seeds[module]))
+    return Site(name, adapter, blank, scope, seeds, notices)
+
+
 def find_sites(layers: Iterable[str], adapter: Adapter, blank: Blank, notices: Notices) -> dict[str, Site]:
-    sites = {}
-    for name, scope in find_scopes(layers, blank.modules).items():
-        seeds = list(dict.fromkeys(seed for module in scope for seed in blank.seeds[module]))
-        sites[name] = Site(name, adapter, blank, scope, seeds, notices)
-    return sites
+    """Of the model's own layers. A draft is another model."""
+    scopes = find_scopes((name for name in layers if name != DRAFT), blank.modules)
+    return {name: site_of(name, scope, adapter, blank, notices) for name, scope in scopes.items()}

@@ -28,7 +28,8 @@ def _fingerprint(tensor: torch.Tensor) -> int:
 class _Record:
     fingerprint: int
     shape: torch.Size
-    buffer: weakref.ref[torch.Tensor] | None  # A table that the engine has replaced, as by a longer one, is its own.
+    # What the engine may replace is then its own: a table by a longer one, or a draft's embedding by the model's.
+    replaceable: weakref.ref[torch.Tensor] | None
 
 
 class Unwritten:
@@ -37,9 +38,15 @@ class Unwritten:
     def __init__(self, modules: Mapping[str, nn.Module]) -> None:
         self._modules = modules
         self._records: dict[Path, _Record] = {}
+        self.record(modules)
+
+    def record(self, names: Collection[str], *, replaceable: bool = False) -> None:
         for path, tensor in self._held():
+            if path[0] not in names:
+                continue
             if isinstance(tensor, nn.Parameter):
-                self._records[path] = _Record(_fingerprint(tensor.data), tensor.shape, None)
+                same: weakref.ref[torch.Tensor] | None = weakref.ref(tensor) if replaceable else None
+                self._records[path] = _Record(_fingerprint(tensor.data), tensor.shape, same)
             elif bool(bits(tensor).any()):  # A buffer of zeros is a kernel's state, and no table.
                 self._records[path] = _Record(_fingerprint(tensor), tensor.shape, weakref.ref(tensor))
 
@@ -59,6 +66,7 @@ class Unwritten:
             record = self._records.get(path)
             if record is None or address(tensor) in written or record.shape != tensor.shape:
                 continue
-            if (record.buffer is None or record.buffer() is tensor) and _fingerprint(tensor.data) != record.fingerprint:
+            is_replaced = record.replaceable is not None and record.replaceable() is not tensor
+            if not is_replaced and _fingerprint(tensor.data) != record.fingerprint:
                 differing.append(dotted(path))
         return differing

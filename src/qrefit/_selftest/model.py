@@ -6,9 +6,11 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from packaging.version import Version
 from transformers.utils.logging import disable_progress_bar
 
 from qrefit._manifest.architecture import compute_dtype, meta_model
+from qrefit.engines.sglang._target import TESTED, is_old
 
 CONFIG = {
     "architectures": ["Qwen3MoeForCausalLM"],
@@ -57,11 +59,13 @@ def write_model(config: Mapping[str, Any], folder: Path, seed: int) -> None:
     (folder / "config.json").write_text(json.dumps(dict(config)))
 
 
-def small_engine(*, old: bool, cpu: bool) -> dict[str, Any]:
+def small_engine(*, cpu: bool, version: str = TESTED[0]) -> dict[str, Any]:
     """On a GPU, decoding replays a CUDA graph, and many such engines fit side by side."""
+    old = Version(version).release < (0, 5, 14)  # Its arguments for graphs have other names.
     flags: dict[str, Any] = {"skip_tokenizer_init": True, "sampling_backend": "pytorch", "grammar_backend": "none"}
     flags |= {"max_total_tokens": 2048, "max_running_requests": 4, "max_mamba_cache_size": 32}
-    flags |= {"enable_multimodal": False} if old else {"disable_multimodal": True}  # There is no image processor.
+    # There is no image processor.
+    flags |= {"enable_multimodal": False} if is_old(version) else {"disable_multimodal": True}
     if cpu:
         flags["disable_hybrid_swa_memory"] = True  # The CPU's attention reads past a sliding window's own pool.
         graphs = ["disable_cuda_graph"] if old else ["disable_decode_cuda_graph", "disable_prefill_cuda_graph"]

@@ -78,7 +78,7 @@ def run_selftest(
     cpu = server_args.get("device") == "cpu"
     if not cpu and not torch.cuda.is_available():
         raise QrefitError("No GPU is visible here. To test SGLang's CPU engine, pass --device cpu.")
-    flags = small_engine(old=version.startswith("0."), cpu=cpu) | dict(server_args)
+    flags = small_engine(cpu=cpu, version=version) | dict(server_args)
     revision = flags.pop("revision", None)  # The model's. Its random copy has none.
     config = CONFIG
     if model is not None:

@@ -112,10 +112,11 @@ class Collector:
             named = named._replace(items=still_tied(named.items, ties, sampled=named.borrowed))
         if at_once:
             self._take(named.items)
-            self._require_all()
-            whole = self._check_all()
+            wanted = self._require_all()
+            whole = self._check_all(wanted)
             for groups in self._index.groups.values():
-                yield [run for group in groups for index in group for run in self._all_of(index, index in whole)]
+                indices = (index for group in groups for index in group if wanted[index])
+                yield [run for index in indices for run in self._all_of(index, index in whole)]
         else:
             yield from self._stream(named, budget)
             self._require_all()
@@ -231,10 +232,10 @@ class Collector:
         members = enumerate(tensors, start)
         return [Members(index, at, [_checked(entry, at, tensor).detach().contiguous()]) for at, tensor in members]
 
-    def _check_all(self) -> set[int]:
+    def _check_all(self, wanted: list[bool]) -> set[int]:
         """Before the first bucket pauses the engine. Returns the entries whose members make one run."""
         whole = set()
-        for index in itertools.compress(range(len(self._entries)), self._index.wanted):
+        for index in itertools.compress(range(len(self._entries)), wanted):
             entry, tensors = self._entries[index], self._slots[index]
             if index in self._stacks:
                 _check_kind(entry, 0, self._stacks[index])
@@ -252,17 +253,23 @@ class Collector:
             return [Members(index, 0, self._slots[index])]
         return self._release(index, 0, self._entries[index].count)
 
-    def _require_all(self) -> None:
+    def _require_all(self) -> list[bool]:
+        """Returns which entries this pass sends."""
+        wanted, own = self._index.wanted, len(self._index.manifest.own)
+        if all(slot is None for slots in self._slots[own:] for slot in slots):
+            wanted = wanted[:own] + [False] * len(wanted[own:])
         missing = [
-            entry.member_name(member)
-            for entry, slots, wanted in zip(self._entries, self._slots, self._index.wanted, strict=True)
-            if wanted and not all(map(is_not, slots, itertools.repeat(None)))
+            (entry, entry.member_name(member))
+            for entry, slots, is_wanted in zip(self._entries, self._slots, wanted, strict=True)
+            if is_wanted and not all(map(is_not, slots, itertools.repeat(None)))
             for member, slot in enumerate(slots)
             if slot is None
         ]
         if missing:
-            others = f" (and {len(missing) - 1} more, up to {missing[-1]})" if len(missing) > 1 else ""
-            advice = "Send it, or add it to the recipe's `frozen`."
+            others = f" (and {len(missing) - 1} more, up to {missing[-1][1]})" if len(missing) > 1 else ""
+            entry, name = missing[0]
+            advice = entry.if_missing
             if self._index.with_frozen:
                 advice = "A checkpoint needs every tensor of its configuration."
-            raise QrefitError(f"{missing[0]} is missing from the weights{others}. {advice}")
+            raise QrefitError(f"{name} is missing from the weights{others}. {advice}")
+        return wanted

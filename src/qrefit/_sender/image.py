@@ -27,8 +27,8 @@ class SenderImage:
 
     def __init__(self, entries: Sequence[Entry], rounds: Sequence[tuple[list[Run], int]], device: torch.device) -> None:
         self._entries, self.device = entries, device
-        self.nbytes = sum(size for _, size in rounds)
-        stretches = torch.zeros(self.nbytes, dtype=torch.uint8, device=device).split([size for _, size in rounds])
+        sizes = [size for _, size in rounds]
+        stretches = torch.zeros(sum(sizes), dtype=torch.uint8, device=device).split(sizes)
         self.rounds = [Parcel(runs, data) for (runs, _), data in zip(rounds, stretches, strict=False)]
         self._places: dict[tuple[int, Box], list[tuple[int, Run]]] = {}
         for number, parcel in enumerate(self.rounds):
@@ -37,7 +37,14 @@ class SenderImage:
         self.name: str | None = None
         self.base: str | None = None
         self._changes: dict[int, dict[int, Changes | None]] = {}
+        # The rounds that this update has filled, and those of `base`. A draft's may be left out.
+        self._filled: set[int] = set()
+        self._in_base: set[int] = set()
         self._cutting = threading.Lock()
+
+    @property
+    def nbytes(self) -> int:
+        return sum(len(self.rounds[number].data) for number in self._filled)
 
     def _stretches(self, run: Run) -> Iterator[tuple[int, int, int, int]]:
         """Each part of a bucket's run: its offset there, a round of the image, its offset in that, and its size."""
@@ -65,9 +72,11 @@ class SenderImage:
     def open(self) -> None:
         """Begins an update. Unless that is sealed, the image is no base for the next delta."""
         self.base, self.name, self._changes = self.name, None, {}
+        self._in_base, self._filled = self._filled, set()
 
     def take(self, bucket: Parcel) -> None:
         segments = self._segments(bucket)
+        self._filled.update(number for _, number, _, _ in segments)
         pairs = [(bucket.data[at:][:size], self.rounds[number].data[to:][:size]) for at, number, to, size in segments]
         if self.base is None:
             for new, old in pairs:
@@ -88,7 +97,7 @@ class SenderImage:
         """How a round differs from that of `base`, if in few bytes."""
         pieces = [piece for _, piece in sorted(self._changes.get(number, {}).items())]
         sparse = [piece for piece in pieces if piece is not None]
-        if self.base is None or len(sparse) < len(pieces):
+        if self.base is None or number not in self._in_base or len(sparse) < len(pieces):
             return None
         if not sparse:
             empty = self.rounds[number].data[:0]
@@ -98,6 +107,8 @@ class SenderImage:
     def part(self, number: int, share: Share, base: str | None) -> tuple[Parcel, Changes | None]:
         """What a share has of a round, and how that differs from `base`, if that is known."""
         whole = self.rounds[number]
+        if number not in self._filled:
+            return Parcel([], whole.data[:0]), None
         parcel = cut(self._entries, whole, share)
         changes = self.changes(number) if base == self.base else None
         if changes is None or parcel is whole or not len(changes.steps):

@@ -40,7 +40,7 @@ class Stage:
             if type(tensor) not in PLAIN:
                 raise self._refusal(tensor, f"it is a {type(tensor).__name__}, sharded or quantized by something else")
             values_of(tensor, path)
-        numbered = matching.by_layer(manifest.entries, models[0].config.num_layers)
+        numbered = matching.by_layer(manifest.own, models[0].config.num_layers)
         # The module that holds the checkpoint's layers, such as `model` or `model.language_model`.
         trunk = next((e.layer for named in numbered.values() for e in named.values()), "").rpartition(".layers.")[0]
         for layer in layers:

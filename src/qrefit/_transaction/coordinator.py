@@ -59,6 +59,16 @@ class Host(Protocol):
         """Runs the prompts as ordinary requests. Raises TimeoutError if they have not ended after `seconds`."""
 
 
+class Half(Protocol):
+    """What the coordinator needs besides from an engine that serves only prefill, or only decoding."""
+
+    def admit_only(self, rooms: list[int] | None) -> list[int]:
+        """Holds back new requests that are in none of these rooms, or with None none. Returns the rooms that are in."""
+
+    def drain(self, in_flight: str, check: Callable[[], None]) -> None:
+        """Waits until no request runs."""
+
+
 def _from_image(layers: list[str] | None) -> m.OnImage:
     return m.OnImage(action="rebuild", arguments={"layers": layers})
 
@@ -77,7 +87,9 @@ class Coordinator:
         blocked: str | None = None,
         supervisor: "Supervisor | None" = None,
         journal: Journal | None = None,
+        half: Half | None = None,
     ) -> None:
+        self._half = half
         self._host, self._supervisor, self._journal = host, supervisor, journal or Journal()
         self._recipe: Message | None = None
         self._lock = threading.RLock()
@@ -167,6 +179,8 @@ class Coordinator:
 
     def _score(self, request: m.Score) -> Message:
         version, seconds = self.version, request.seconds
+        if self._half:
+            raise SyncError("It serves half of each request. Check this model in a whole engine, and verify here.")
         try:
             scores = self._host.score(request.prompts, request.steps, seconds)
         except (TimeoutError, asyncio.TimeoutError):
@@ -240,15 +254,20 @@ class Coordinator:
                 return self._round(attempt, request)
             case m.Bucket() | m.Chunk():
                 return self._pushed(attempt, request, payload)
+            case m.Gate():
+                return self._gate(attempt, request)
+            case m.Prepare():
+                attempt.votes, attempt.in_doubt = self._vote(attempt, request.image), True
+                return {}
             case m.Commit():
                 return self._commit(attempt, request)
             case m.Abort():
-                attempt.cause = request.cause
+                attempt.cause, attempt.in_doubt = request.cause, attempt.in_doubt and not request.undecided
         raise SyncError(GIVEN_UP)
 
     def _hello(self) -> Message:
         description, ranks = self._host.describe(), self._ranks(m.Hello())
-        if len({rank["digest"] for rank in ranks}) != 1:
+        if len({(rank["digest"], rank["draft"]) for rank in ranks}) != 1:
             raise SyncError("The engine's ranks have different manifests. Install the same packages on every host.")
         self._members, self.max_payload = ranks, ranks[0]["max_payload"]
         unwatched = [] if self._supervisor is None else self._supervisor.meet(ranks, self._ranks)
@@ -260,8 +279,15 @@ class Coordinator:
     def _start(self, begin: m.Begin) -> None:
         if begin.verify and begin.image:
             raise SyncError("A verification cannot be staged.")
-        if begin.digest != self._members[0]["digest"]:
+        if begin.digest != self._members[0]["digest"] or begin.draft not in (None, self._members[0]["draft"]):
             raise SyncError("The engine now has another model or recipe than this link. Connect again.")
+        if self._half and not begin.verify and not begin.together:
+            raise SyncError("This engine commits only together with its other half. Upgrade the trainer's qrefit.")
+        if self._half and begin.in_flight == "continue":
+            raise SyncError(
+                "With prefill and decode apart a request cannot go on under new weights, since its keys and values "
+                "would be of the old ones. Connect with in_flight='drain' or 'abort'."
+            )
         if self.asleep:
             raise SyncError("The engine's weights are released. Resume its `weights` memory first.")
         if self._open and begin.verify and not self._open.begin.verify:
@@ -367,18 +393,31 @@ class Coordinator:
             self._journal.note_state(**self._status())
             self._host.pause(attempt.begin.in_flight, attempt.drain_check())
 
-    def _commit(self, attempt: Transaction, request: m.Commit) -> Message:
+    def _gate(self, attempt: Transaction, request: m.Gate) -> Message:
+        if self._half is None:
+            raise SyncError("This engine serves whole requests, and has no gate.")
+        started = time.perf_counter()
+        attempt.gated_at = attempt.gated_at or started
+        rooms = self._half.admit_only(request.rooms)
+        if request.drain:
+            self._half.drain(attempt.begin.in_flight, attempt.drain_check())
+        return {"rooms": rooms, "drain": time.perf_counter() - started}
+
+    def _vote(self, attempt: Transaction, image: str | None) -> Message:
         begin, times = attempt.begin, {}
         if begin.image:
-            changed = self._images.seal(request.image)
+            changed = self._images.seal(image)
             is_live = self._images.name is not None and not self.blocked
             times = self._rebuild(attempt, _from_image(changed if is_live else None))
         self._pause(attempt)
         ranks = self._ranks(m.Vote(verify=begin.verify, staged=begin.image is not None))
-        outcome: Message = {key: sorted({x for rank in ranks for x in rank[key]}) for key in ("differing", "notices")}
-        if not begin.verify:
-            attempt.image = request.image if begin.image else None
-            outcome = {"committed": request.version, **outcome, **times}
+        return times | {key: sorted({x for rank in ranks for x in rank[key]}) for key in ("differing", "notices")}
+
+    def _commit(self, attempt: Transaction, request: m.Commit) -> Message:
+        outcome = attempt.votes or self._vote(attempt, request.image)
+        if not attempt.begin.verify:
+            attempt.image = request.image if attempt.begin.image else None
+            outcome = {"committed": request.version, **outcome}
         attempt.succeed(outcome)
         return self._close(attempt, outcome)
 
@@ -396,6 +435,8 @@ class Coordinator:
                 # Whatever interrupts the rollback, a mixture must not be served.
                 if not whole:
                     self._block(f"A sync failed half-way. {reason}")
+                elif attempt.in_doubt:
+                    self._block(f"Its other half may have committed a sync that it has not. {reason}")
         self._close(attempt, attempt.outcome or {"error": reason})
 
     def _block(self, reason: str) -> None:
@@ -425,7 +466,9 @@ class Coordinator:
         ended = None
         if attempt.paused_at is not None:
             outcome, ended = self._resume(attempt, outcome)
-            outcome["pause_seconds"] = time.perf_counter() - attempt.paused_at
+            outcome["pause_seconds"] = time.perf_counter() - (attempt.gated_at or attempt.paused_at)
+        if self._half and attempt.gated_at is not None:
+            self._half.admit_only(None)
         self._journal.note_state(**self._status())
         if not attempt.begin.verify and not attempt.noted:
             attempt.noted = True

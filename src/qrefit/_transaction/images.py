@@ -34,7 +34,8 @@ class Images:
             self._whole_bytes = replies[0].get("nbytes")
             if not begin.shares:
                 self._ask("share", offers={each["host"]: each["offer"] for each in replies if "host" in each})
-        self._ask("open", keep=begin.rollback is not None and self.name is not None)
+        if any(rank["stale"] for rank in self._ask("open", keep=begin.rollback is not None and self.name is not None)):
+            self.name = None
         self._received = 0
 
     def admit(self, chunk: Chunk) -> None:

@@ -5,7 +5,7 @@ from collections.abc import Collection, Mapping
 import torch
 
 from qrefit._errors import SyncError
-from qrefit._plan.boxes import Parcel, box_bytes, read_runs, share_bytes
+from qrefit._plan.boxes import Parcel, Share, box_bytes, read_runs, share_bytes
 from qrefit._receiver import Receiver
 from qrefit._receiver.image import ShareImage
 from qrefit._transaction.messages import Chunk, OnImage
@@ -23,6 +23,7 @@ class Keeper:
         self._receiver, self._id = receiver, rank_id
         self._image: ShareImage | HostImage | None = None
         self._place = "auto"
+        self._share: Share | None = None  # What a `ShareImage` holds.
 
     def handle(self, step: OnImage) -> Message:
         actions = (self.create, self.share, self.open, self.seal, self.rebuild, self.undo, self.drop)
@@ -57,7 +58,14 @@ class Keeper:
     def share(self, offers: Message) -> None:
         self._whole().share(offers)
 
-    def open(self, keep: bool) -> None:
+    def open(self, keep: bool) -> Message:
+        """Says whether the rank has come to need another share than the image holds."""
+        self._receiver.learn()
+        self.settle(keep)
+        return {"stale": isinstance(self._image, ShareImage) and self._share != self._receiver.share()}
+
+    def settle(self, keep: bool = False) -> None:
+        """`keep` says whether what the image holds now must stay recoverable."""
         if self._image is not None:
             self._image.open(keep)
 
@@ -71,6 +79,7 @@ class Keeper:
             on_gpu = self._on_gpu(share_bytes(entries, self._receiver.share()))
             self._image = ShareImage(entries, self._receiver.device, on_gpu=on_gpu)
         assert isinstance(self._image, ShareImage)
+        self._share = self._receiver.share()
         for source, cargo in cargos.items():
             is_delta = cargo.note.get("delta")
             runs = read_runs(entries, cargo.note.get("runs"), 2**31 - 1 if is_delta else len(cargo.data))

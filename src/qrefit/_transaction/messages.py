@@ -153,6 +153,7 @@ class Begin(InAttempt, op="begin", request=True, step=True):
 
     lease: Seconds
     digest: Text
+    draft: OptionalText = None  # The digest of the draft, from a trainer that knows of one.
     token: Text
     verify: Flag
     rollback: Place
@@ -162,6 +163,7 @@ class Begin(InAttempt, op="begin", request=True, step=True):
     turn: Annotated[int | None, _or_none(is_count)] = None
     image: Place = None
     shares: Flag = False
+    together: Flag = False  # The trainer knows how to refit engines that serve prefill and decoding apart.
 
 
 class Shares(InAttempt, op="shares", request=True, step=True):
@@ -201,6 +203,20 @@ class Round(InAttempt, op="round", request=True):
     via: Annotated[Message | None, _or_none(_is_object)] = None
 
 
+class Gate(InAttempt, op="gate", request=True):
+    """Has an engine that serves half of each request let in only those in `rooms`. It names the rooms that are in."""
+
+    number: Count
+    rooms: Annotated[list[int], _list_of(lambda value: type(value) is int)]
+    drain: Flag
+
+
+class Prepare(InAttempt, op="prepare", request=True):
+    """All of `commit` but its verdict. The engine stays paused."""
+
+    image: OptionalText = None
+
+
 class Commit(InAttempt, op="commit", request=True):
     """Ends an attempt with a new version. `image` is the name by which the next delta knows this one's image."""
 
@@ -215,7 +231,9 @@ class GivingUp(InAttempt):
 
 
 class Abort(GivingUp, op="abort", request=True):
-    """Undoes an attempt."""
+    """Undoes an attempt. `undecided` says that no engine was told to commit, so a prepared one may serve on."""
+
+    undecided: Flag = False
 
 
 class Heartbeat(InAttempt, op="heartbeat", request=True):

@@ -19,7 +19,7 @@ class HostImage:
 
     def __init__(self, manifest: Manifest, device: torch.device) -> None:
         self._entries, self._device = manifest.entries, device
-        self._runs, self.nbytes = lay_out(manifest.entries, whole_layout(manifest))
+        self._runs, self.nbytes = lay_out(manifest.entries, whole_layout(manifest.own))
         self._memory: NamedBuffer | Opened | None = None
         self._owns = False
         self._parcel: HeldParcel | None = None

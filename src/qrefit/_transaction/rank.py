@@ -120,7 +120,8 @@ class Rank:
         place = {"id": self._id, "device": self.receiver.device.type, "host": host_id(), "pid": os.getpid()}
         place["hostname"] = socket.gethostname()
         scales = {"keeps_scales": True, "calibrated": self.receiver.is_calibrated()}
-        return {"digest": manifest.digest, "max_payload": limit, "store": store_address(), **scales, **place}
+        digests = {"digest": manifest.digest, "draft": manifest.draft_digest}
+        return {"max_payload": limit, "store": store_address(), **digests, **scales, **place}
 
     def _share_name(self) -> str:
         """Ranks that need the same give the same name."""
@@ -174,7 +175,7 @@ class Rank:
         for opened in self._opened.values():
             if isinstance(opened, Inlet):
                 opened.end()
-        self._keeper.open(keep=False)
+        self._keeper.settle()
         self.receiver.end()
 
     def _on_pushed(self, step: m.Typed) -> None:

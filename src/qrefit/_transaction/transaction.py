@@ -21,7 +21,10 @@ class Transaction:
     token: str  # Of the lanes or buffers that it uses.
     started: float = field(default_factory=time.monotonic)
     renewed: float = field(default_factory=time.monotonic)
+    gated_at: float | None = None
     paused_at: float | None = None
+    votes: Message | None = None
+    in_doubt: bool = False  # It has voted, and does not know whether the engines that it serves with have committed.
     replies: dict[object, Message] = field(default_factory=dict)
     rounds: int = 0
     received: int = 0  # Bytes, over all ranks.

@@ -26,6 +26,7 @@ ENVIRONMENT = {
 }
 # SGLang imports hundreds of model files at each start. QREFIT_TEST_MODELS replaces this pattern of the ones to keep.
 MODELS = r"llama|qwen[23](_moe)?|qwen3_5|qwen3_next|deepseek_v2|gemma3_causal|glm4_moe|granitemoe|mixtral|transformers"
+MODELS += r"|deepseek_nextn|qwen3_moe_mtp|llama_eagle3?"
 
 
 class Placeholder(type):
@@ -78,6 +79,34 @@ def pad_like_a_gpu(module):
     module.TorchNativeAttnBackend.get_cpu_graph_seq_len_fill_value = lambda self: 1
 
 
+def skip(*paths):
+    """For the steps of a start with a draft that need kernels. Such an engine is refitted, and cannot generate."""
+
+    def patch(module):
+        for owner, name in (path.split(".") for path in paths):
+            if hasattr(module, owner):
+                setattr(getattr(module, owner), name, lambda *_, **__: None)
+
+    return patch
+
+
+def never_wait(module):
+    """A draft waits for the GPU once it has been given the model's embedding, whatever the device."""
+    import torch
+
+    torch.cuda.synchronize = lambda device=None: None
+
+
+def doze(module):
+    """An idle attention group would sleep for a second whenever only the first is sent a message."""
+    module.IdleSleeper.maybe_sleep = lambda self: self.poller.poll(20)
+
+
+def use_host_memory(module):
+    """Prefill would have NIXL move its keys and values as if they were on a GPU."""
+    module._mem_kind = lambda device: "DRAM"
+
+
 def skip_other_models(module):
     kept = re.compile(os.environ.get("QREFIT_TEST_MODELS", MODELS))
     files = {os.path.splitext(name)[0] for name in os.listdir(module.__path__[0] + "/srt/models")}
@@ -100,6 +129,12 @@ BEFORE_IMPORT = {
 AFTER_IMPORT = {
     "sglang": fork_engines,
     "sglang.srt.layers.attention.torch_native_backend": pad_like_a_gpu,
+    "sglang.srt.mem_cache.memory_pool": skip("MHATokenToKVPool._init_kv_copy_and_warmup"),
+    "sglang.srt.speculative.draft_utils": skip(
+        "DraftBackendFactory.create_decode_backend", "DraftBackendFactory.create_draft_extend_backend"
+    ),
+    "sglang.srt.managers.scheduler": lambda module: (never_wait(module), doze(module)),
+    "sglang.srt.disaggregation.nixl.transport": use_host_memory,
     "sglang.srt.configs.utils": skip_image_processors,  # 0.5.12 registers some that need torchvision.
     "sglang.srt.layers.logits_processor": never_pin,  # 0.5.12 pins memory whatever the device.
 }

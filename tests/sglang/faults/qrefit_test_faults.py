@@ -1,6 +1,8 @@
 """An SGLang plugin that plants faults in the schedulers, which a test's own patches cannot reach."""
 
+import json
 import os
+import time
 from pathlib import Path
 
 import qrefit_test_strikes
@@ -27,7 +29,7 @@ def register():
     def failing_refit(self, image):
         refit(self, image)
         armed = Path(os.environ["QREFIT_TEST_FAULTS"], f"rank-{rank()}")
-        if armed.exists() and self.site.name == "model.layers.1":
+        if armed.exists() and self.site.name == (armed.read_text() or "model.layers.1"):
             armed.unlink()  # A rollback from an image comes this way too.
             raise RuntimeError("injected")
 
@@ -38,3 +40,50 @@ def register():
                 tensor.untyped_storage().fill_(0x7F)
 
     layer.Layer.refit, _TorchMemorySaverAdapterNoop.pause = failing_refit, wipe
+    _plant_rebalance(worker)
+    _plant_grammar()
+
+
+def _plant_rebalance(worker):
+    """The CPU has no kernel for expert parallelism, so a census stands in for the forward pass that ends in EPLB."""
+    from qrefit._transaction.messages import Census
+
+    take_step = worker.Worker.take_step
+
+    def after_a_pass(self, step):
+        loads = Path(os.environ["QREFIT_TEST_FAULTS"], "expert-loads")
+        if isinstance(step, Census) and loads.exists():
+            from sglang.srt.eplb.expert_distribution import get_global_expert_distribution_recorder
+
+            torch.cpu.empty_cache = lambda: None
+            counts = torch.tensor([json.loads(loads.read_text())])
+            record = {"logical_count": counts, "average_utilization_rate_over_window": None}
+            get_global_expert_distribution_recorder().dump_record = lambda output_mode: record
+            self._runner.eplb_manager.on_forward_pass_end()
+            self._runner.eplb_manager.on_forward_pass_end()
+        return take_step(self, step)
+
+    worker.Worker.take_step = after_a_pass
+
+
+def _plant_grammar():
+    """A grammar back end that compiles for as long as a file is there, and then finds the grammar invalid."""
+    from sglang.srt.constrained import base_grammar_backend as grammars
+    from sglang.srt.constrained import grammar_manager
+
+    compiling = Path(os.environ["QREFIT_TEST_FAULTS"], "grammar")
+
+    class Slow(grammars.BaseGrammarBackend):
+        def dispatch_regex(self, key_string):
+            compiling.write_text("begun")
+            while compiling.exists():
+                time.sleep(0.02)
+            return grammars.InvalidGrammarObject("compiled to the end")
+
+    create = grammar_manager.GrammarManager.__init__
+
+    def with_backend(self, *args, **kwargs):
+        create(self, *args, **kwargs)
+        self.grammar_backend = self.grammar_backend or Slow()
+
+    grammar_manager.GrammarManager.__init__ = with_backend

@@ -114,7 +114,9 @@ def _mxfp8_experts(case: Case) -> Offer:
 
 def _refuse_old_mxfp4(case: Case) -> None:
     if case.target.old:
-        raise RecipeError("SGLang 0.5.12 cannot load MXFP4 weights. Use SGLang 1.0.1, or another format.")
+        raise RecipeError(
+            f"SGLang {case.target.version} cannot load MXFP4 weights. Use SGLang 1.0.1, or another format."
+        )
 
 
 def _mxfp4_dense(case: Case) -> Offer:
@@ -131,10 +133,16 @@ def _mxfp4_experts(case: Case) -> Offer:
 
 
 def _need_nvfp4(case: Case, what: str) -> None:
-    remedy = "Use SGLang 1.0.1, which runs it weight-only from SM80 on." if case.target.old else "Use a GPU."
-    _need(case, what, 100 if case.target.old else 80, remedy)
-    if case.target.old and not case.activations:
-        raise RecipeError("SGLang 0.5.12 has no weight-only NVFP4. Use activations=True, or SGLang 1.0.1.")
+    has_marlin = case.target.since("0.5.13")
+    remedy = "Use a GPU." if has_marlin else "Use a later SGLang, which runs it weight-only from SM80 on."
+    _need(case, what, 80 if has_marlin else 100, remedy)
+    if not has_marlin and not case.activations:
+        raise RecipeError("SGLang 0.5.12 has no weight-only NVFP4. Use activations=True, or a later SGLang.")
+
+
+def _nvfp4_others(case: Case) -> tuple[str, ...]:
+    """The back ends that only some releases have."""
+    return ("cutlass",) * (not case.target.since("0.5.16")) + ("marlin",) * case.target.since("0.5.13")
 
 
 def _nvfp4_dense(case: Case) -> Offer:
@@ -142,7 +150,7 @@ def _nvfp4_dense(case: Case) -> Offer:
     if case.target.sm < 100 or not case.activations:
         return Offer(FP4_GEMM, ("marlin",), weight_only=(None, "marlin"))
     names = ("flashinfer_cutlass", "flashinfer_cudnn", *case.only((10,), "flashinfer_cutedsl", "flashinfer_trtllm"))
-    return Offer(FP4_GEMM, (*names, "cutlass" if case.target.old else "marlin"), weight_only=("marlin",))
+    return Offer(FP4_GEMM, (*names, *_nvfp4_others(case)), weight_only=("marlin",))
 
 
 def _nvfp4_experts(case: Case) -> Offer:
@@ -151,7 +159,7 @@ def _nvfp4_experts(case: Case) -> Offer:
         return Offer(MOE, ("marlin",), weight_only=(None, "marlin"))
     if not case.activations:  # The others would quantize activations, with scales that nobody sends.
         return Offer(MOE, ("marlin",), "marlin", ("marlin",))
-    names = (*case.only((10,), *TRTLLM), "flashinfer_cutlass", "cutlass" if case.target.old else "marlin")
+    names = (*case.only((10,), *TRTLLM), "flashinfer_cutlass", *_nvfp4_others(case))
     return Offer(MOE, names, weight_only=("marlin",), fallback="flashinfer_cutlass")
 
 

@@ -1,15 +1,15 @@
 """SGLang's command line, read by its own parser."""
 
 import argparse
-import importlib
+import importlib.util
 import inspect
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
 from qrefit._errors import QrefitError, RecipeError
-from qrefit.engines.sglang._target import VERSIONS, installed_version
+from qrefit.engines.sglang._target import TESTED, installed_version
 
-# 0.5.12's parser stores these under longer names than its ServerArgs has.
+# Some releases' parsers store these under longer names than ServerArgs has.
 _KEYWORDS = {
     "tensor_parallel_size": "tp_size",
     "pipeline_parallel_size": "pp_size",
@@ -29,12 +29,12 @@ def require_sglang() -> str:
     """The installed version."""
     if version := installed_version():
         return version
-    raise QrefitError(f"SGLang is not installed here. Install it with `pip install sglang=={VERSIONS[0]}`.")
+    raise QrefitError(f"SGLang is not installed here. Install it with `pip install sglang=={TESTED[0]}`.")
 
 
 def parse_flags(flags: Sequence[str]) -> dict[str, Any]:
     """The keywords of `sglang.Engine` that these flags set, and no defaults."""
-    old = require_sglang().startswith("0.")
+    require_sglang()
     if not flags:
         return {}
     from sglang.srt.server_args import ServerArgs
@@ -42,7 +42,8 @@ def parse_flags(flags: Sequence[str]) -> dict[str, Any]:
     parser = _Parser(prog="sglang")
     ServerArgs.add_cli_args(parser)
     if "--config" in flags:
-        module = importlib.import_module(f"sglang.srt.{'' if old else 'utils.'}server_args_config_parser")
+        names = ("sglang.srt.utils.server_args_config_parser", "sglang.srt.server_args_config_parser")
+        module = importlib.import_module(next(filter(importlib.util.find_spec, names)))
         try:
             flags = module.ConfigArgumentMerger(parser).merge_config_with_args(list(flags))
         except Exception as error:  # It passes on whatever the file system and the YAML parser raise.

@@ -24,6 +24,7 @@ from qrefit.engines.sglang._configuration import (
     served_manifest,
     stated_recipe,
 )
+from qrefit.engines.sglang._drafts import draft_arguments
 from qrefit.engines.sglang._ignore import quantization_config
 from qrefit.engines.sglang._models import check_model, refuse_mixed_formats, shared_expert_arguments
 from qrefit.engines.sglang._settings import KEY, LOADER, Settings
@@ -87,7 +88,7 @@ def launch_args(
                 "Start from the BF16 checkpoint without it, or leave out the recipe."
             )
 
-    refuse_unsupported(arguments, old=is_old(version))
+    refuse_unsupported(arguments, pauses_stages=not is_old(version))
     arguments |= _settle_dtype(config, overrides, arguments)
     manifest = _effective_manifest(path, revision, overrides, recipe, asked, on_disk, method)
     refuse_mixed_formats(manifest)
@@ -115,6 +116,7 @@ def launch_args(
         overrides[QUANTIZATION] = None
     if formats == {"nvfp4"} and target.family >= 10:
         arguments["quantization"] = "modelopt_fp4"  # SGLang goes by this when it picks the experts' back end.
+    for_draft, wide_draft = draft_arguments(manifest, arguments)
     settings = Settings(
         recipe=manifest.recipe,
         digest=manifest.digest,
@@ -122,12 +124,14 @@ def launch_args(
         prequantized=bool(on_disk),
         weight_only=backends.weight_only,
         kernels=None if kernels == manifest.recipe.activations else kernels,
+        wide_draft=wide_draft,
     )
     loaders = arguments.get("custom_weight_loader") or []
     return {
         "weight_version": "0",
         **arguments,
         **backends.arguments,
+        **for_draft,
         **shared_expert_arguments(manifest, arguments),
         OVERRIDES: json.dumps(overrides | {KEY: settings.to_json()}),
         "custom_weight_loader": list(dict.fromkeys([*([loaders] if isinstance(loaders, str) else loaders), LOADER])),

@@ -25,6 +25,7 @@ class Settings:
     prequantized: bool = False  # The checkpoint on disk is already quantized.
     weight_only: tuple[str, ...] = ()  # Formats whose kernel in this engine leaves activations alone.
     kernels: Activations | None = None  # What its kernels do with activations, where the recipe says otherwise.
+    wide_draft: bool = False  # It has a draft that is stored in full precision.
 
     def to_json(self) -> dict[str, Any]:
         return {
@@ -34,12 +35,13 @@ class Settings:
             "prequantized": self.prequantized,
             "weight_only": list(self.weight_only),
             "kernels": self.kernels,
+            "wide_draft": self.wide_draft,
         }
 
     @classmethod
     def from_server_args(cls, server_args: Any) -> "Settings | None":
         """The settings in SGLang's `ServerArgs`, or None if qrefit did not launch this engine."""
-        if LOADER not in (server_args.custom_weight_loader or ()):
+        if not is_ours(server_args):
             return None
         try:
             fields = json.loads(server_args.json_model_override_args)[KEY]
@@ -50,12 +52,24 @@ class Settings:
                 prequantized=fields["prequantized"],
                 weight_only=tuple(fields["weight_only"]),
                 kernels=kernels_of(fields),
+                wide_draft=fields.get("wide_draft", False),
             )
         except (KeyError, TypeError, json.JSONDecodeError) as error:
             raise RecipeError(
                 "custom_weight_loader names qrefit's loader, but json_model_override_args has lost qrefit's settings. "
                 "Give your own overrides to launch_args, and pass on what it returns unchanged."
             ) from error
+
+
+def is_ours(server_args: Any) -> bool:
+    """Whether qrefit launched the engine that has these `ServerArgs`."""
+    return LOADER in (server_args.custom_weight_loader or ())
+
+
+def groups_hear_apart(server_args: Any) -> bool:
+    """Whether each attention group gets a control message in a step of its own."""
+    has_groups = (getattr(server_args, "attn_dp_size", None) or 1) > 1 or getattr(server_args, "enable_dp_attention", 0)
+    return bool(has_groups and server_args.enable_dp_attention_local_control_broadcast)
 
 
 def kernels_of(fields: Mapping[str, Any]) -> Activations | None:

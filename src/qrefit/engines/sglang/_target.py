@@ -8,10 +8,12 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+from packaging.version import InvalidVersion, Version
 
 from qrefit._errors import RecipeError
 
-VERSIONS = ("1.0.1", "0.5.12")
+# The releases that the tests have passed on, newest first. Later ones are taken to be like the newest.
+TESTED = ("1.0.1", "0.5.23", "0.5.19", "0.5.15", "0.5.12")
 BLACKWELL = (10, 0)
 
 
@@ -19,13 +21,17 @@ BLACKWELL = (10, 0)
 class Target:
     """One version of SGLang on one kind of GPU."""
 
-    version: str  # One of VERSIONS.
+    version: str
     capability: tuple[int, int] | None  # None on a CPU.
     deep_gemm: bool  # Whether SGLang will have it.
 
     @property
     def old(self) -> bool:
-        return self.version == "0.5.12"
+        """A release of the 0.5 series. What one of them is known to get wrong is avoided in all."""
+        return is_old(self.version)
+
+    def since(self, version: str) -> bool:
+        return Version(self.version) >= Version(version)
 
     @property
     def sm(self) -> int:
@@ -49,20 +55,27 @@ def installed_version() -> str | None:
 
 
 def _release(version: str | None) -> str:
-    return str(version or installed_version() or VERSIONS[0]).partition("+")[0].partition(".post")[0]
+    given = str(version or installed_version() or TESTED[0])
+    try:
+        return Version(given).base_version
+    except InvalidVersion:
+        raise RecipeError(f"version is SGLang's, such as {TESTED[0]!r}, and not {given[:60]!r}.") from None
 
 
 def is_old(version: str | None) -> bool:
-    return _release(version) == "0.5.12"
+    return Version(_release(version)).major == 0
 
 
 def find_target(version: str | None, capability: Any, device: str | None, *, quantized: bool) -> Target:
     """What the caller named, completed from this host. Only a `quantized` engine depends on the GPU."""
     release = _release(version)
-    if release not in VERSIONS:
-        raise RecipeError(
-            f"qrefit cannot refit SGLang {release}: its plugin depends on each release's internals. "
-            f"Use SGLang {' or '.join(VERSIONS)}."
+    if Version(release) < Version(TESTED[-1]):
+        raise RecipeError(f"qrefit cannot refit SGLang {release}. Use SGLang {TESTED[-1]} or later.")
+    if release not in TESTED:
+        warnings.warn(
+            f"qrefit is not tested with SGLang {release}. The engine will not start if it lacks something that qrefit "
+            "needs. Run `qrefit selftest` once, and `link.check` after the first sync.",
+            stacklevel=3,
         )
     if capability is not None:
         capability = _checked(capability)

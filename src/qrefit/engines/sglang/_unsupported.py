@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from qrefit._errors import RecipeError
+from qrefit.engines.sglang._drafts import ALGORITHM, WITH_WEIGHTS
 
 
 class Feature(NamedTuple):
@@ -28,18 +29,13 @@ FEATURES = (
         {"dwdp_size": ONE, "dense_dwdp_size": ONE, "shared_experts_dwdp_size": ONE},
     ),
     Feature(
-        "control messages broadcast within each attention group",
-        "a group that has paused would leave the others waiting in their collective (attention data parallelism "
-        "works without it)",
-        {"enable_dp_attention_local_control_broadcast": OFF},
-    ),
-    Feature(
         "several tokenizer workers", "each would pause and count versions by itself", {"tokenizer_worker_num": ONE}
     ),
     Feature(
-        "a speculative draft model",
-        "the draft would keep its old weights (NGRAM has none, and works)",
-        {"speculative_algorithm": ("NGRAM", "ngram", "NONE", "none", "")},
+        "this kind of speculative decoding",
+        "its worker keeps copies of weights that a refit would leave stale (EAGLE, EAGLE3, NEXTN, STANDALONE and NGRAM "
+        "work)",
+        {ALGORITHM: ("", *(each for name in (*WITH_WEIGHTS, "NGRAM", "NONE") for each in (name, name.lower())))},
     ),
     Feature(
         "LoRA serving",
@@ -47,9 +43,9 @@ FEATURES = (
         {"enable_lora": OFF, "lora_paths": ([], (), {})},
     ),
     Feature(
-        "expert rebalancing (EPLB)",
-        "it moves experts away from where a cold load puts them",
-        {"enable_eplb": OFF, "elastic_ep_backend": ("none",)},
+        "elastic expert parallelism",
+        "ranks would join and leave during a sync (EPLB over a fixed set of ranks works)",
+        {"elastic_ep_backend": ("none",)},
     ),
     Feature(
         "CPU weight offload",
@@ -74,9 +70,9 @@ FEATURES = (
         },
     ),
     Feature(
-        "prefill and decode disaggregated",
-        "a request would span two engines that do not commit together",
-        {"disaggregation_mode": ("null",)},
+        "prefill and decode that change roles, or a KV cache that decode offloads",
+        "a sync could not order their requests, or flush that cache (fixed roles work)",
+        {"enable_pd_role_switch": OFF, "disaggregation_decode_enable_offload_kvcache": OFF},
     ),
     Feature(
         "its encoder in another server",
@@ -113,7 +109,15 @@ FEATURES = (
     ),
 )
 _OLD_PIPELINE = Feature(
-    "pipeline parallelism on SGLang 0.5.12", "it cannot pause its stages together (SGLang 1.0.1 can)", {"pp_size": ONE}
+    "pipeline parallelism on SGLang 0.5", "it cannot pause its stages together (SGLang 1.0.1 can)", {"pp_size": ONE}
+)
+_APART = "enable_dp_attention_local_control_broadcast"
+# Arguments that work each by itself, and why they do not together.
+CLASHES = (
+    ("enable_eplb", _APART, "its ranks would not hold a rebalance off at the same step"),
+    ("enable_eplb", "pp_size", "its ranks would not hold a rebalance off at the same step"),
+    (_APART, "pp_size", "its stages cannot pause while their attention groups run on"),
+    (_APART, "attn_cp_size", "not all of its ranks would reply"),
 )
 # Environment variables, each with what it does when it is on.
 SWITCHES = {
@@ -124,8 +128,13 @@ SWITCHES = {
 }
 
 
-def refuse_unsupported(server_args: Mapping[str, Any], *, old: bool) -> None:
-    for feature in (*FEATURES, _OLD_PIPELINE) if old else FEATURES:
+def _is_on(value: Any) -> bool:
+    """For a switch, or a number of ranks."""
+    return value is True or value not in (None, False, 1)
+
+
+def refuse_unsupported(server_args: Mapping[str, Any], *, pauses_stages: bool) -> None:
+    for feature in FEATURES if pauses_stages else (*FEATURES, _OLD_PIPELINE):
         for argument, harmless in feature.harmless.items():
             value = server_args.get(argument)
             if value is not None and value not in harmless:
@@ -133,6 +142,9 @@ def refuse_unsupported(server_args: Mapping[str, Any], *, old: bool) -> None:
                     f"qrefit cannot refit an engine with {feature.name}: {feature.reason}. "
                     f"Leave out {argument}={value!r}."
                 )
+    for first, second, reason in CLASHES:
+        if _is_on(server_args.get(first)) and _is_on(server_args.get(second)):
+            raise RecipeError(f"qrefit cannot refit an engine with both {first} and {second}: {reason}. Leave out one.")
     for variable, effect in SWITCHES.items():
         if (setting := os.environ.get(variable, "")).lower() not in ("", "0", "false", "no", "n", "off"):
             raise RecipeError(f"With {variable}={setting}, {effect}. Unset it.")

@@ -22,7 +22,7 @@ def _refusing(reply: Callable[[], Any]) -> Original:
 
 async def _check_weights(original: Original, tokenizer: Any, obj: Any, *args: Any, **kwargs: Any) -> Any:
     if front_of(tokenizer) is not None and obj.action not in internals.READING_CHECKS:
-        return internals.refused_check(_RESET)
+        return internals.refused_check(original, _RESET)
     return await original(tokenizer, obj, *args, **kwargs)
 
 

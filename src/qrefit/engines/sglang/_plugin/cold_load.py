@@ -18,6 +18,7 @@ from qrefit.engines.sglang._plugin import internals
 from qrefit.engines.sglang._plugin.mending import clear_global_scales, scale_aliases
 from qrefit.engines.sglang._respell import respelled
 from qrefit.engines.sglang._settings import Settings
+from qrefit.engines.sglang._target import is_old
 
 Named = Iterable[tuple[str, torch.Tensor]]
 
@@ -58,7 +59,7 @@ class ColdLoad:
         stock_weights = loader._get_all_weights
 
         def weights(model_config: Any, model: torch.nn.Module) -> Named:
-            if internals.is_old():
+            if is_old(internals.version()):
                 clear_global_scales(model)
             self.blank = Blank(model)
             # A loader lists the parameters before it asks for the first tensor.

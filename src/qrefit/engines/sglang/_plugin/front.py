@@ -9,7 +9,7 @@ import json
 import threading
 import uuid
 from collections.abc import AsyncGenerator, Awaitable, Callable, Coroutine, Iterator
-from contextlib import aclosing, contextmanager
+from contextlib import aclosing, contextmanager, nullcontext
 from operator import itemgetter
 from typing import Any, TypeVar
 
@@ -21,8 +21,9 @@ from qrefit._transaction.scores import Scores
 from qrefit._transaction.supervisor import Supervisor
 from qrefit._transport.wire import Message
 from qrefit.engines.sglang._plugin import internals, scoring
+from qrefit.engines.sglang._plugin.rooms import Rooms
 from qrefit.engines.sglang._plugin.stages import LaterStages
-from qrefit.engines.sglang._settings import Settings
+from qrefit.engines.sglang._settings import Settings, groups_hear_apart
 
 T = TypeVar("T")
 Proceed = Callable[[], Awaitable[Any]]
@@ -52,6 +53,9 @@ class Front:
         self._tokenizer, self._settings = tokenizer, settings
         self._sleep_wipes = not server_args.enable_weights_cpu_backup
         self._stages = LaterStages(server_args.pp_size) if server_args.pp_size > 1 else None
+        self._apart = groups_hear_apart(server_args)
+        self._role = None if server_args.disaggregation_mode == "null" else server_args.disaggregation_mode
+        self._rooms = Rooms()
         self.loop: asyncio.AbstractEventLoop | None = None
         self._writer: asyncio.Future[None] | None = None
         self._running = asyncio.Event()
@@ -66,7 +70,8 @@ class Front:
         blocked = "It started on dummy weights." if server_args.load_format == "dummy" else None
         supervisor = Supervisor(title="sglang::", spread=server_args.nnodes > 1)
         journal = Journal("sglang.qrefit", metrics=bool(server_args.enable_metrics))
-        self.coordinator = Coordinator(self, blocked=blocked, supervisor=supervisor, journal=journal)
+        half = self if self._role else None
+        self.coordinator = Coordinator(self, blocked=blocked, supervisor=supervisor, journal=journal, half=half)
         tokenizer._qrefit_front = self
 
     @contextmanager
@@ -95,7 +100,7 @@ class Front:
         finally:
             self._driving.release()
 
-    # The coordinator's `Host`.
+    # The coordinator's `Host` and `Half`.
 
     def _run(self, coroutine: Coroutine[Any, Any, T]) -> T:
         assert self.loop is not None
@@ -129,8 +134,8 @@ class Front:
         return not any("error" in replies[-1] for replies in ranks)
 
     def ranks(self, message: Message) -> list[Message]:
-        if self._stages and message["op"] == Join.op:  # A stage hears of it only once the one before is done.
-            raise SyncError("Pipeline stages cannot join one broadcast. Upgrade the trainer's qrefit.")
+        if (self._stages or self._apart) and message["op"] == Join.op:  # Some hear of it only once others are done.
+            raise SyncError("This engine's ranks cannot join one broadcast. Upgrade the trainer's qrefit.")
         return [reply for [reply] in self._run(self._ask(message))]
 
     def pause(self, in_flight: str, check: Callable[[], None]) -> None:
@@ -147,7 +152,14 @@ class Front:
     def describe(self) -> Message:
         if dead := internals.dead_hooks():
             raise SyncError(f"qrefit's hook on {dead[0]} is not live.")
-        return {"engine": f"sglang {internals.version()}", "weight_only": list(self._settings.weight_only)}
+        weight_only = list(self._settings.weight_only)
+        return {"engine": f"sglang {internals.version()}", "weight_only": weight_only, "role": self._role}
+
+    def admit_only(self, rooms: list[int] | None) -> list[int]:
+        return self._run(self._rooms.admit(rooms))
+
+    def drain(self, in_flight: str, check: Callable[[], None]) -> None:
+        self._run(self._drain(in_flight, check))
 
     def score(self, prompts: list[list[int]], steps: int, seconds: float) -> Scores:
         return self._run(asyncio.wait_for(scoring.score(self._tokenizer, prompts, steps), seconds))
@@ -156,24 +168,31 @@ class Front:
         """Whether all that still hold the reader lock have ended, and wait only for their clients to read on."""
         return internals.readers(self._tokenizer) <= self._unread and not internals.is_generating(self._tokenizer)
 
+    async def _drain(self, in_flight: str, check: Callable[[], None], done: asyncio.Future[None] | None = None) -> None:
+        """`done` may tell sooner than a poll that no request runs."""
+        done = done or asyncio.get_running_loop().create_future()
+        await asyncio.wait([done], timeout=0)
+        if in_flight == "abort" and self._user_suspends and not done.done() and not self._is_drained():
+            await self._require(Suspend())  # A request that is paused in place cannot end.
+        while not done.done() and not self._is_drained():
+            check()
+            if in_flight == "abort":
+                self._tokenizer.abort_request(abort_all=True)
+            elif self._user_suspends:
+                raise SyncError(
+                    "Requests are held by pause_generation, so they cannot drain. "
+                    "Continue them first, or connect with in_flight='continue' or 'abort'."
+                )
+            await asyncio.wait([done], timeout=_POLL_SECONDS)
+
     async def _pause(self, in_flight: str, check: Callable[[], None]) -> None:
         if in_flight != "continue":
             # From here on new requests queue behind the lock, as they do for a stock update.
             self._writer = writer = asyncio.ensure_future(self._tokenizer.model_update_lock.acquire_writer())
-            await asyncio.wait([writer], timeout=0)
-            if in_flight == "abort" and not writer.done() and self._user_suspends:
-                await self._require(Suspend())  # A request that is paused in place cannot end.
-            while not writer.done() and not self._is_drained():
-                check()
-                if in_flight == "abort":
-                    self._tokenizer.abort_request(abort_all=True)
-                elif self._user_suspends:
-                    raise SyncError(
-                        "Requests are held by pause_generation, so they cannot drain. "
-                        "Continue them first, or connect with in_flight='continue' or 'abort'."
-                    )
-                await asyncio.wait([writer], timeout=_POLL_SECONDS)
+            await self._drain(in_flight, check, writer)
         self._running.clear()
+        if self._apart:  # Until the last group has heard, the others' experts still run its tokens.
+            await self._require(Suspend())
         self._ahead = [Suspend().to_dict()]
 
     async def _resume(self) -> bool:
@@ -206,9 +225,9 @@ class Front:
 
     # What the hooks call.
 
-    async def relay(self, replies: AsyncGenerator[Any, None]) -> AsyncGenerator[Any, None]:
+    async def relay(self, request: Any, replies: AsyncGenerator[Any, None]) -> AsyncGenerator[Any, None]:
         """A request's replies, unchanged. It has sent all its parts to the scheduler before the first."""
-        async with aclosing(replies):
+        async with self._rooms.entered(request) if self._role else nullcontext(), aclosing(replies):
             async for reply in replies:
                 self._unread += 1
                 try:
@@ -219,7 +238,8 @@ class Front:
     @property
     def holds_requests(self) -> bool:
         """Whether a sync or the user has new requests wait. An engine that is blocked now may serve them after all."""
-        return self._writer is not None or not self._running.is_set() or internals.is_paused(self._tokenizer)
+        in_sync = self._writer is not None or not self._running.is_set() or self._rooms.is_closed
+        return in_sync or internals.is_paused(self._tokenizer)
 
     def refusal(self) -> str | None:
         """Why it does not generate, if it does not."""

@@ -5,22 +5,25 @@ from collections.abc import Callable
 from contextvars import ContextVar
 from typing import Any
 
+import torch
+
 from qrefit._errors import QrefitError
 from qrefit._transport.hosts import store_address
 from qrefit.engines.sglang._backends import MOE
-from qrefit.engines.sglang._plugin import closed, internals, load_weights, stages
+from qrefit.engines.sglang._drafts import Draft
+from qrefit.engines.sglang._plugin import closed, drafts, internals, load_weights, stages
 from qrefit.engines.sglang._plugin.cold_load import ColdLoad
 from qrefit.engines.sglang._plugin.front import Front, front_of
 from qrefit.engines.sglang._plugin.route import add_route
-from qrefit.engines.sglang._plugin.worker import Worker, collect, explain_failure, worker_of
+from qrefit.engines.sglang._plugin.worker import Worker, collect, explain_failure, newest_worker, worker_of
 from qrefit.engines.sglang._routing import Routing
-from qrefit.engines.sglang._settings import LOADER, Settings
-from qrefit.engines.sglang._target import running_target
+from qrefit.engines.sglang._settings import LOADER, Settings, groups_hear_apart, is_ours
+from qrefit.engines.sglang._target import TESTED, running_target
 from qrefit.engines.sglang._unsupported import refuse_unsupported
 
 Original = Callable[..., Any]
 
-_cold_load: ContextVar[ColdLoad | None] = ContextVar("cold_load", default=None)
+_cold_load: ContextVar[ColdLoad | drafts.DraftLoad | None] = ContextVar("cold_load", default=None)
 
 
 def _settings(server_args: Any) -> Settings | None:
@@ -28,31 +31,50 @@ def _settings(server_args: Any) -> Settings | None:
     if settings is None:
         return None
     # `launch_args` saw neither what SGLang made of its arguments, nor what was added since, nor this environment.
-    refuse_unsupported(internals.resolved_arguments(server_args), old=internals.is_old())
-    if dead := internals.dead_hooks():
-        raise QrefitError(f"qrefit cannot hook {dead[0]} in SGLang {internals.version()}. Use SGLang 1.0.1 or 0.5.12.")
+    refuse_unsupported(internals.resolved_arguments(server_args), pauses_stages=internals.pauses_stages())
+    if missing := internals.missing():
+        raise QrefitError(
+            f"qrefit needs {missing[0]}, which SGLang {internals.version()} lacks, or does not let it hook. "
+            f"Use SGLang {' or '.join(TESTED)}."
+        )
     return settings
 
 
 def load_model(original: Original, runner: Any) -> None:
-    settings = None if runner.is_draft_worker else _settings(runner.server_args)
-    if settings is None:
+    if runner.is_draft_worker:
+        return _load_draft(original, runner)
+    if (settings := _settings(runner.server_args)) is None:
         return original(runner)
+    arguments = internals.resolved_arguments(runner.server_args)
     load = ColdLoad(settings, runner.model_config)
-    backend = internals.resolved_arguments(runner.server_args).get(MOE)
+    draft, backend = Draft.find(load.manifest, arguments), arguments.get(MOE)
     remedy = "Give launch_args another, such as 'triton' or, for FP4, 'marlin'."
     Routing.of(load.manifest).require_right(backend, running_target(runner.device), remedy)
-    token = _cold_load.set(load)
     try:
-        original(runner)
+        _load_with(load, original, runner)
     except QrefitError:
         raise
     except (AssertionError, LookupError, RuntimeError, ValueError):
         explain_failure(runner, load)
         raise
+    return Worker.attach(runner, load, draft)
+
+
+def _load_with(load: ColdLoad | drafts.DraftLoad, original: Original, runner: Any) -> None:
+    token = _cold_load.set(load)
+    try:
+        original(runner)
     finally:
         _cold_load.reset(token)
-    return Worker.attach(runner, load)
+
+
+def _load_draft(original: Original, runner: Any) -> None:
+    if not is_ours(runner.server_args):  # For a token map, SGLang may have replaced the settings by now.
+        return original(runner)
+    worker = newest_worker()
+    load = drafts.DraftLoad(len(worker.draft_runners))
+    _load_with(load, original, runner)
+    return worker.add_draft(runner, load)
 
 
 def choose_loader(original: Original, load_config: Any, model_config: Any = None) -> Any:
@@ -62,19 +84,21 @@ def choose_loader(original: Original, load_config: Any, model_config: Any = None
 
 def rank_message(original: Original, manager: Any, request: Any) -> Any:
     runner = manager.tp_worker.model_runner
-    if request.load_format != LOADER or LOADER not in (runner.server_args.custom_weight_loader or ()):
+    if request.load_format != LOADER or not is_ours(runner.server_args):
         return original(manager, request)
     trip, *steps = request.serialized_named_tensors
+    apart = groups_hear_apart(runner.server_args)
     try:
         worker_of(runner.model).scheduler = internals.scheduler_of(manager)
         replies = load_weights(runner.model, steps)
     except Exception as error:  # Anything that left this function would end the server.
         replies = [{"error": f"The engine's rank failed: {type(error).__name__}: {error}"}]
     # A stage's first rank speaks for all. The first ranks of other attention groups are heard too, and say nothing.
-    text, stage, store = collect(replies, manager.tp_cpu_group), internals.stage_of(), store_address()
+    text, stage = collect(replies, internals.control_group(manager, apart=apart)), internals.stage_of()
     if stage and text != "[]":
         stages.leave_reply(trip.decode(), stage, text)
-    return internals.rank_reply(f"[{internals.replica_of(manager)},{json.dumps(store)},{text}]")
+    place = internals.replica_of(manager), torch.distributed.get_rank()
+    return internals.rank_reply(f"[{json.dumps(place)},{json.dumps(store_address())},{text}]")
 
 
 def start_front(original: Original, tokenizer: Any, server_args: Any, *args: Any, **kwargs: Any) -> None:
@@ -88,9 +112,9 @@ def start_front(original: Original, tokenizer: Any, server_args: Any, *args: Any
                 internals.skip_warmup(server, tokenizer)
 
 
-def relay(original: Original, tokenizer: Any, *args: Any, **kwargs: Any) -> Any:
-    front, replies = front_of(tokenizer), original(tokenizer, *args, **kwargs)
-    return replies if front is None else front.relay(replies)
+def relay(original: Original, tokenizer: Any, obj: Any, *args: Any, **kwargs: Any) -> Any:
+    front, replies = front_of(tokenizer), original(tokenizer, obj, *args, **kwargs)
+    return replies if front is None else front.relay(obj, replies)
 
 
 def _in_front(action: Callable[..., Any]) -> Original:
@@ -110,6 +134,7 @@ def register_hooks() -> None:
     hooks: dict[str, Original] = {
         "load_model": load_model,
         "choose_loader": choose_loader,
+        "configure": drafts.configure,
         "rank_message": rank_message,
         "start_front": start_front,
         "relay": relay,

@@ -1,10 +1,12 @@
-"""SGLang's private names, for 0.5.12 and 1.0.1. A release that moves one breaks only this file."""
+"""SGLang's private names. Where releases differ, this looks for what is there, and never at the version's number."""
 
 import contextlib
 import functools
 import importlib
+import inspect
 import pkgutil
 import sys
+import time
 from collections.abc import Callable, Iterator
 from types import SimpleNamespace
 from typing import Any
@@ -14,6 +16,24 @@ from qrefit.engines.sglang._settings import LOADER
 _SRT = "sglang.srt"
 _TOKENIZER = f"{_SRT}.managers.tokenizer_manager.TokenizerManager"
 _CONTROL = f"{_SRT}.managers.tokenizer_control_mixin.TokenizerControlMixin"
+_SCHEDULER = f"{_SRT}.managers.scheduler.Scheduler"
+_UPDATERS = (
+    f"{_SRT}.managers.scheduler_components.weight_updater.SchedulerWeightUpdaterManager",
+    f"{_SRT}.managers.scheduler_update_weights_mixin.SchedulerUpdateWeightsMixin",
+)
+# What qrefit calls in any engine, besides what it hooks.
+_IN_FRONT = (
+    f"{_TOKENIZER}._update_weight_version_if_provided",
+    f"{_TOKENIZER}.auto_create_handle_loop",
+    f"{_SRT}.constants.HEALTH_CHECK_RID_PREFIX",
+)
+_IN_RANKS = (
+    *(f"{_SCHEDULER}.{name}" for name in ("pause_generation", "continue_generation", "flush_cache", "is_fully_idle")),
+    f"{_SCHEDULER}._get_new_batch_prefill_raw",
+    f"{_SRT}.model_loader.loader.DefaultModelLoader._get_all_weights",
+    f"{_SRT}.model_loader.loader.DefaultModelLoader._prepare_weights",
+)
+_CACHE_POLLS = 30_000  # A millisecond apart. It is a count, since each is a collective call.
 # The weight checker's actions that write nothing.
 READING_CHECKS = ("snapshot", "compare", "checksum", "raw_checksum")
 
@@ -27,22 +47,30 @@ def version() -> str:
     return str(importlib.import_module("sglang").__version__)
 
 
-def is_old() -> bool:
-    return version().startswith("0.")
+def _find(path: str) -> Any:
+    """What a dotted path names, or None."""
+    try:
+        return pkgutil.resolve_name(path)
+    except (AttributeError, ImportError):
+        return None
 
 
+def _parallel() -> Any:
+    """The rank's place among the others, in releases that keep that in one object."""
+    get = _find(f"{_SRT}.runtime_context.get_parallel")
+    return get and get()
+
+
+@functools.cache
 def targets() -> dict[str, list[str]]:
-    """For each hook, what it wraps."""
-    manager = (
-        "scheduler_update_weights_mixin.SchedulerUpdateWeightsMixin"
-        if is_old()
-        else "scheduler_components.weight_updater.SchedulerWeightUpdaterManager"
-    )
-    routes = [f"update_weights_from_{source}" for source in ("tensor", "distributed", "ipc")]
+    """For each hook, what it wraps. All of SGLang's routes that change weights are among that, known or not."""
+    manager = next(filter(_find, _UPDATERS), _UPDATERS[0])
+    routes = [name for name in dir(_find(_CONTROL)) if name.startswith(("update_weights_from_", "begin_weight_update"))]
     return {
         "load_model": [f"{_SRT}.model_executor.model_runner.ModelRunner.load_model"],
         "choose_loader": [f"{_SRT}.model_loader.loader.get_model_loader"],
-        "rank_message": [f"{_SRT}.managers.{manager}.update_weights_from_tensor"],
+        "configure": [f"{_SRT}.configs.model_config.ModelConfig.__init__"],
+        "rank_message": [f"{manager}.update_weights_from_tensor"],
         "start_front": [f"{_TOKENIZER}.__init__"],
         "relay": [f"{_TOKENIZER}.generate_request"],
         # The first thing that a request does once it holds the reader lock.
@@ -50,7 +78,7 @@ def targets() -> dict[str, list[str]]:
         "user_pause": [f"{_TOKENIZER}.pause_generation", f"{_TOKENIZER}.continue_generation"],
         "sleep": [f"{_CONTROL}.release_memory_occupation"],
         "wake": [f"{_CONTROL}.resume_memory_occupation"],
-        "stock_update": [f"{_CONTROL}.{name}" for name in routes + ([] if is_old() else ["begin_weight_update"])],
+        "stock_update": [f"{_CONTROL}.{name}" for name in routes],
         "check_weights": [f"{_CONTROL}.check_weights"],
         "attach_storage": [f"{_CONTROL}.attach_hicache_storage"],
         "stock_reload": [f"{_TOKENIZER}.update_weights_from_disk"],
@@ -64,20 +92,24 @@ def add_hook(target: str, hook: Callable[..., Any]) -> None:
 
 def dead_hooks() -> list[str]:
     """SGLang only logs a hook that it could not apply, and starts without it."""
-
-    def is_wrapped(target: str) -> bool:
-        owner, _, name = target.rpartition(".")
-        with contextlib.suppress(AttributeError, ImportError):
-            return target in applied and hasattr(getattr(pkgutil.resolve_name(owner), name), "__wrapped__")
-        return False
-
     applied = _module("plugins.hook_registry").HookRegistry._patched
-    return [target for each in targets().values() for target in each if not is_wrapped(target)]
+    wanted = (target for each in targets().values() for target in each)
+    return [target for target in wanted if target not in applied or not hasattr(_find(target), "__wrapped__")]
+
+
+def missing() -> list[str]:
+    """The hooks that are not live, and the names that this release lacks."""
+    return dead_hooks() + [path for path in (*_IN_FRONT, *_IN_RANKS) if _find(path) is None]
+
+
+def pauses_stages() -> bool:
+    """Whether a pause waits until no micro-batch is in flight."""
+    return _find(f"{_SCHEDULER}._pp_retract_microbatches") is not None
 
 
 def resolved_arguments(server_args: Any) -> dict[str, Any]:
-    """What the engine goes by. 1.0.1 keeps that apart from what it was given."""
-    return dict(vars(server_args) if is_old() else server_args.resolved_dict())
+    """What the engine goes by. Later releases keep that apart from what it was given."""
+    return dict(server_args.resolved_dict() if hasattr(server_args, "resolved_dict") else vars(server_args))
 
 
 # In a scheduler's process.
@@ -94,7 +126,7 @@ def checkpoint_folder(loader: Any, model_config: Any) -> str:
 @contextlib.contextmanager
 def load_context(runner: Any) -> Iterator[None]:
     """What surrounds loading and post-processing in a cold load."""
-    scope = contextlib.nullcontext() if is_old() else runner.model_context()
+    scope = getattr(runner, "model_context", contextlib.nullcontext)()
     with scope, _module("model_loader.utils").set_default_torch_dtype(runner.model_config.dtype):
         yield
 
@@ -112,8 +144,7 @@ def rank_group() -> Any:
 
 def gathered_weights(runner: Any) -> Iterator[tuple[Any, Callable[[], None]]]:
     """Each module whose weights decode context parallelism copies from all its ranks, and the step that does so."""
-    parallel = None if is_old() else _module("runtime_context").get_parallel()
-    if parallel is None or not parallel.dcp_enabled:
+    if not getattr(parallel := _parallel(), "dcp_enabled", False):
         return
     for module in runner.model.modules():
         if getattr(module, "w_kc_qrep", None) is not None:
@@ -123,18 +154,46 @@ def gathered_weights(runner: Any) -> Iterator[tuple[Any, Callable[[], None]]]:
             yield module, functools.partial(module._prepare_dcp_v_weights, parallel.dcp_group)
 
 
+def head_rows(scheduler: Any) -> tuple[Any, Any, Any] | None:
+    """With a token map: the draft's head, the model's, and the rows of that which the draft's is a copy of."""
+    if not scheduler.server_args.speculative_token_map:
+        return None
+    outer = scheduler.draft_worker
+    worker = outer if hasattr(outer, "hot_token_id") else outer.draft_worker
+    if scheduler.spec_algorithm.is_eagle3() or getattr(worker, "hot_token_id", None) is None:
+        return None
+    draft = (getattr(worker, "draft_runner", None) or worker.model_runner).model
+    return draft.lm_head.weight, scheduler.tp_worker.model_runner.model.get_embed_and_head()[1], worker.hot_token_id
+
+
 def refusal(runner: Any) -> str | None:
     """Why SGLang itself holds that this model's weights cannot be replaced."""
-    return None if is_old() else runner.weight_updater.load_rejection("a refit")
+    reason: str | None = None
+    updater: Any = getattr(runner, "weight_updater", None)
+    if hasattr(updater, "load_rejection"):
+        reason = updater.load_rejection("a refit")
+    elif derived := getattr(inspect.getmodule(updater), "_unsupported_derived_weight_cache_error", None):
+        reason = derived(runner.model) if inspect.signature(derived).parameters else derived()
+    return reason
 
 
 def scheduler_of(manager: Any) -> Any:
-    return manager if is_old() else manager.scheduler
+    """The manager of weight updates is the scheduler itself, or a part that was given one of its methods."""
+    return getattr(manager, "scheduler", None) or manager.flush_cache.__self__
+
+
+def control_group(manager: Any, *, apart: bool) -> Any:
+    """The ranks that get a message in the same step as this one. Attention groups may get theirs `apart`."""
+    if not apart:
+        return manager.tp_cpu_group
+    return scheduler_of(manager).attn_tp_cpu_group
 
 
 def replica_of(manager: Any) -> int:
     """The number of this rank's data-parallel group."""
-    return int((manager if is_old() else _module("runtime_context").get_parallel()).dp_rank or 0)
+    scheduler = scheduler_of(manager)
+    place = scheduler if hasattr(scheduler, "dp_rank") else getattr(scheduler, "ps", None) or _parallel()
+    return int(place.dp_rank or 0)
 
 
 def _pipeline() -> Any:
@@ -165,27 +224,76 @@ def suspend(scheduler: Any) -> None:
         scheduler.pause_generation(_retraction())
 
 
+def idle(scheduler: Any) -> None:
+    """As `suspend`, but the loop runs on with no request of its own, since other attention groups wait for it."""
+
+    def no_batch(**given: Any) -> Any:
+        return (None, given["running_batch"]) if "running_batch" in given else None
+
+    state = getattr(scheduler, "pause_state", None)
+    was_paused = state.paused if state else scheduler._engine_paused
+    scheduler.pause_generation(_retraction())
+    scheduler._get_new_batch_prefill_raw = no_batch
+    if not was_paused:
+        scheduler.continue_generation(_continuation())
+
+
+def stop_idling(scheduler: Any) -> None:
+    vars(scheduler).pop("_get_new_batch_prefill_raw", None)
+
+
 def proceed(scheduler: Any) -> None:
     if _pipeline().world_size == 1:
         scheduler.continue_generation(_continuation())
 
 
+def expert_placement(runner: Any) -> list[list[int]] | None:
+    """With EPLB, for each layer the expert that each of all ranks' slots holds now."""
+    if getattr(runner, "eplb_manager", None) is None:
+        return None
+    return list(_module("eplb.expert_location").get_global_expert_location_metadata().physical_to_logical_map.tolist())
+
+
+def hold_experts(runner: Any, *, held: bool) -> None:
+    """Stops EPLB between two layers' moves, or lets it go on from there."""
+    if (manager := getattr(runner, "eplb_manager", None)) is not None:
+        vars(manager).pop("on_forward_pass_end", None)
+        if held:
+            manager.on_forward_pass_end = lambda: None
+
+
 def record_version(scheduler: Any, weight_version: str) -> None:
-    if not is_old():
+    if hasattr(scheduler, "record_weight_version_change"):
         scheduler.record_weight_version_change(weight_version)
 
 
 def flush_cache(scheduler: Any) -> bool:
-    if not is_old():
-        return bool(scheduler.flush_cache(empty_cache=False))
-    # 0.5.12 refuses while requests wait, though a waiting request holds no cache. Nor does it flush a vision tower's.
-    waiting, scheduler.waiting_queue = scheduler.waiting_queue, []
-    try:
-        if cache := getattr(sys.modules.get(f"{_SRT}.managers.mm_utils"), "embedding_cache", None):
+    """SGLang refuses while requests wait for their turn or their grammar, though those hold no cache."""
+
+    def is_idle(*args: Any, **kwargs: Any) -> bool:
+        grammars = scheduler.grammar_manager
+        queues = scheduler.waiting_queue, grammars.grammar_queue
+        scheduler.waiting_queue, grammars.grammar_queue = [], []
+        try:
+            return bool(type(scheduler).is_fully_idle(scheduler, *args, **kwargs))
+        finally:
+            scheduler.waiting_queue, grammars.grammar_queue = queues
+
+    # Only a scheduler that runs takes note of the copies to the host that have ended.
+    for _ in range(_CACHE_POLLS if scheduler.enable_hierarchical_cache else 0):
+        if is_idle():
+            break
+        getattr(scheduler.tree_cache, "flush_pending_backups", lambda: None)()
+        scheduler.tree_cache.check_hicache_events()
+        time.sleep(0.001)
+    for name in ("mm_utils", "mm_schedule"):  # Most releases do not flush a vision tower's.
+        if (cache := getattr(sys.modules.get(f"{_SRT}.managers.{name}"), "embedding_cache", None)) is not None:
             cache.clear()
+    scheduler.is_fully_idle = is_idle
+    try:
         return bool(scheduler.flush_cache(empty_cache=False))
     finally:
-        scheduler.waiting_queue = waiting
+        del scheduler.is_fully_idle
 
 
 def rank_reply(text: str) -> Any:
@@ -245,7 +353,7 @@ def readers(tokenizer: Any) -> int:
 def is_generating(tokenizer: Any) -> bool:
     """Whether the scheduler still owes output to a request that was sent to it."""
     return any(
-        (state.time_stats.api_server_dispatch_time if is_old() else state.dispatched) and not state.finished
+        (getattr(state, "dispatched", False) or state.time_stats.api_server_dispatch_time) and not state.finished
         for state in tokenizer.rid_to_state.values()
     )
 
@@ -255,13 +363,16 @@ def is_health_check(request: Any) -> bool:
 
 
 def forget_request(tokenizer: Any, request: Any) -> None:
-    """0.5.12 keeps the state of a request that fails before it is sent."""
-    for rid in ([request.rid] if request.is_single else request.rid) if is_old() else ():
-        tokenizer.rid_to_state.pop(rid, None)
+    """Early releases keep the state of a request that fails before it is sent."""
+    if not any(name.startswith(("_discard_pending_req_states", "_release_req_states")) for name in dir(tokenizer)):
+        for rid in [request.rid] if request.is_single else request.rid:
+            tokenizer.rid_to_state.pop(rid, None)
 
 
-def refused_check(reason: str) -> tuple[object, ...]:
-    return (False, reason, None) if is_old() else (False, reason, None, None)
+def refused_check(check: Callable[..., Any], reason: str) -> tuple[object, ...]:
+    """What SGLang's own `check` would return."""
+    has_checksum = "per_engine_checksum" in inspect.unwrap(check).__code__.co_varnames
+    return (False, reason, None, None) if has_checksum else (False, reason, None)
 
 
 def refused_attachment(reason: str) -> Any:
@@ -273,10 +384,15 @@ def http_server() -> Any:
     return sys.modules.get(f"{_SRT}.entrypoints.http_server")
 
 
+def updates_are_open() -> bool:
+    """Whether SGLang's own update routes are open to all in a server without a key, and not to none."""
+    return not hasattr(_module("utils.auth"), "AUTH_LEVELS")
+
+
 def add_admin_route(server: Any, path: str, endpoint: Callable[..., Any]) -> None:
     """At the level where SGLang's middleware asks for the admin key, and not for the key of ordinary clients."""
     auth = _module("utils.auth")
-    if is_old():
+    if updates_are_open():
         auth.auth_level(auth.AuthLevel.ADMIN_OPTIONAL)(endpoint)
     else:
         auth.AUTH_LEVELS[path] = auth.AuthLevel.ADMIN_OPTIONAL

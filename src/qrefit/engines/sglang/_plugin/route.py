@@ -33,12 +33,11 @@ class _Readiness:
 
 
 def add_route(server: Any, front: Front, server_args: Any) -> None:
-    key = server_args.admin_api_key or server_args.api_key
+    key, is_open = server_args.admin_api_key or server_args.api_key, internals.updates_are_open()
 
     async def refit(request: Any) -> Any:
         front.loop = asyncio.get_running_loop()
-        # Without a key, 0.5.12's own update routes are open to all, and 1.0.1's to none.
-        return await respond(request, front.coordinator, [key] if key else [], open_to_all=internals.is_old())
+        return await respond(request, front.coordinator, [key] if key else [], open_to_all=is_open)
 
     internals.add_admin_route(server, ROUTE, refit)
     server.app.add_middleware(_Readiness, front=front)

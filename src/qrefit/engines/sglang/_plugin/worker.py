@@ -9,13 +9,19 @@ import torch
 from torch import nn
 
 from qrefit._errors import SyncError
-from qrefit._receiver import Receiver, explain_failed_load, repeat_in_place
+from qrefit._manifest.draft import PREFIX
+from qrefit._manifest.entry import DRAFT
+from qrefit._receiver import Blank, Receiver, explain_failed_load, repeat_in_place
+from qrefit._receiver.census import bits
 from qrefit._transaction import Rank
-from qrefit._transaction.messages import Begin, Continue, Suspend, Typed
+from qrefit._transaction.messages import Begin, Continue, End, OnImage, Sleep, Suspend, Typed
 from qrefit._transport.wire import Message
+from qrefit.engines.sglang._drafts import Draft
 from qrefit.engines.sglang._plugin import internals
 from qrefit.engines.sglang._plugin.cold_load import ColdLoad
+from qrefit.engines.sglang._plugin.drafts import DraftLoad
 from qrefit.engines.sglang._plugin.mending import scale_aliases
+from qrefit.engines.sglang._settings import groups_hear_apart
 
 # Not an attribute of the model, where the census would find it.
 _WORKERS: dict[int, "Worker"] = {}
@@ -23,18 +29,26 @@ _REPLY_BYTES = 512
 
 
 class _Adapter:
-    def __init__(self, runner: Any, model: Any) -> None:
-        self._runner = runner
+    """`prefix` is what a trainer puts before the names that this model's loader knows."""
+
+    def __init__(self, runner: Any, model: Any, prefix: str = "") -> None:
+        self._runner, self._prefix = runner, prefix
         self.model: Any = model
 
     def load(self, tensors: Iterable[tuple[str, torch.Tensor]]) -> None:
         with internals.load_context(self._runner), scale_aliases(self.model):
-            self.model.load_weights(tensors)
+            self.model.load_weights((name.removeprefix(self._prefix), tensor) for name, tensor in tensors)
 
     def post_process(self, module: nn.Module) -> None:
         if (method := getattr(module, "quant_method", None)) is not None:
             with internals.load_context(self._runner):
                 method.process_weights_after_loading(module)
+
+
+def _blank_of(load: ColdLoad | DraftLoad) -> Blank:
+    if load.blank is None:
+        raise SyncError("SGLang loaded this model past qrefit's hook. Launch it without a special loader.")
+    return load.blank
 
 
 def gather(value: Any, group: Any) -> list[Any]:
@@ -82,15 +96,22 @@ class Worker(Rank):
     def __init__(self, runner: Any, receiver: Receiver) -> None:
         super().__init__(receiver, self._flush_cache)
         self._runner = runner
+        self._apart = groups_hear_apart(runner.server_args)
+        self._placement: list[list[int]] | None = None  # Of the experts, as of the last attempt.
+        self.draft_runners: list[Any] = []
 
     @classmethod
-    def attach(cls, runner: Any, load: ColdLoad) -> None:
-        if load.blank is None:
-            raise SyncError("SGLang loaded this model past qrefit's hook. Launch it without a special loader.")
+    def attach(cls, runner: Any, load: ColdLoad, draft: Draft | None) -> None:
         everyone = functools.partial(gather, group=internals.rank_group())
-        adapter = _Adapter(runner, runner.model)
-        receiver = Receiver(adapter, load.blank, load.manifest, load.dialect, load.scales, gather=everyone)
+        adapter, manifest = _Adapter(runner, runner.model), draft.added_to(load.manifest) if draft else load.manifest
+        receiver = Receiver(adapter, _blank_of(load), manifest, load.dialect, load.scales, gather=everyone)
+        if draft and draft.why_frozen:
+            receiver.notices.add("No sync refits this engine's draft, since {}.", draft.why_frozen)
         _WORKERS[id(runner.model)] = cls(runner, receiver)
+
+    def add_draft(self, runner: Any, load: DraftLoad) -> None:
+        self.receiver.add_draft(_Adapter(runner, runner.model, PREFIX), _blank_of(load))
+        self.draft_runners.append(runner)
 
     def handle_all(self, texts: list[bytes]) -> list[Message]:
         """The replies to these steps, up to the first error."""
@@ -105,11 +126,26 @@ class Worker(Rank):
         match step:
             case Suspend():
                 self._suspend()
+                return None
             case Continue():
                 self._continue(step)
-            case _:
-                return super().take_step(step)
-        return None
+                return None
+            case Begin() | OnImage(action="open"):
+                internals.hold_experts(self._runner, held=True)
+                self._follow_experts()
+            case Sleep():
+                self._follow_experts()
+            case End():
+                internals.hold_experts(self._runner, held=False)
+        return super().take_step(step)
+
+    def _follow_experts(self) -> None:
+        """EPLB moves experts between ranks, and the loader puts each where it now belongs."""
+        before, self._placement = self._placement, internals.expert_placement(self._runner)
+        if before and self._placement and before != self._placement:
+            pairs = enumerate(zip(before, self._placement, strict=True))
+            moved = tuple(f".{number}" for number, (old, new) in pairs if old != new)
+            self.receiver.forget([name for name in self.receiver.manifest.layers if name.endswith((*moved, DRAFT))])
 
     def _flush_cache(self) -> None:
         if not internals.flush_cache(self.scheduler):
@@ -118,8 +154,9 @@ class Worker(Rank):
     def _on_hello(self) -> Message:
         if dead := internals.dead_hooks():
             raise SyncError(f"qrefit's hook on {dead[0]} is not live.")
-        if reason := internals.refusal(self._runner):
-            raise SyncError(f"SGLang cannot replace this model's weights: {reason}")
+        for runner in (self._runner, *self.draft_runners):
+            if reason := internals.refusal(runner):
+                raise SyncError(f"SGLang cannot replace this model's weights: {reason}")
         return super()._on_hello()
 
     def _on_begin(self, step: Begin) -> Message:
@@ -139,23 +176,33 @@ class Worker(Rank):
                 )
 
     def _suspend(self) -> None:
-        internals.suspend(self.scheduler)
+        (internals.idle if self._apart else internals.suspend)(self.scheduler)
         if self.receiver.device.type == "cuda":
             torch.cuda.synchronize(self.receiver.device)  # A forward pass may still run on another stream.
 
     def regather(self) -> None:
-        """Repeats SGLang's copies of other ranks' weights. Every rank must call it, or none."""
-        with torch.no_grad(), internals.load_context(self._runner):
-            for module, gather_again in internals.gathered_weights(self._runner):
-                repeat_in_place(module, gather_again)
+        """Repeats SGLang's copies of other ranks' weights, and a draft's of the head. All ranks call it, or none."""
+        for runner in (self._runner, *self.draft_runners):
+            with torch.no_grad(), internals.load_context(runner):
+                for module, gather_again in internals.gathered_weights(runner):
+                    repeat_in_place(module, gather_again)
+        if self.draft_runners and (heads := internals.head_rows(self.scheduler)):
+            copy, head, rows = heads
+            bits(copy).copy_(bits(head)[rows])
         self.receiver.wait()
 
     def _continue(self, step: Continue) -> None:
         self.regather()  # The one step that all ranks take after any attempt, whichever of them failed in it.
         if step.version is not None:
             internals.record_version(self.scheduler, str(step.version))
+        internals.stop_idling(self.scheduler)
         if step.run:
             internals.proceed(self.scheduler)
+
+
+def newest_worker() -> Worker:
+    """That of the model which this process has loaded last. SGLang loads a draft after its model."""
+    return next(reversed(_WORKERS.values()))
 
 
 def worker_of(model: nn.Module) -> Worker:
