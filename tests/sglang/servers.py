@@ -25,7 +25,7 @@ def command_line(flags):
     for name, value in flags.items():
         if value is not False:
             yield f"--{name.replace('_', '-')}"
-            yield from () if value is True else [str(value)]
+            yield from () if value is True else map(str, value if isinstance(value, list) else [value])
 
 
 def _python(arguments, environment, log, fresh):

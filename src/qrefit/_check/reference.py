@@ -30,8 +30,10 @@ class Reference:
     the size of its format's error, which makes the check less sharp, and `warn` says so.
     """
 
-    def __init__(self, model: nn.Module, manifest: Manifest, weight_only: Collection[str]) -> None:
-        self._model, self._manifest, self._weight_only = model, manifest, weight_only
+    def __init__(
+        self, model: nn.Module, manifest: Manifest, weight_only: Collection[str], *, merges: bool = True
+    ) -> None:
+        self._model, self._manifest, self._weight_only, self._merges = model, manifest, weight_only, merges
         self._generators: dict[torch.device, torch.Generator] = {}
         self._noisy = False
         self._estimated: dict[str, str] = {}  # Why, for each such layer.
@@ -68,7 +70,7 @@ class Reference:
     def _layers(self, weight_only: Collection[str]) -> Iterator[None]:
         with ExitStack() as undo:
             try:
-                forwards, sites = cover(self._model, self._manifest, weight_only)
+                forwards, sites = cover(self._model, self._manifest, weight_only, merges=self._merges)
                 for module, _ in forwards:
                     _check_unpatched(module)
             except QrefitError as error:

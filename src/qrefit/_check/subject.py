@@ -35,6 +35,7 @@ class Subject:
             )
         require_runnable(model)
         self.before_pass: Callable[[], None] = lambda: None
+        self.lora: str | None = None  # The name under which engines serve its adapter, if that is not merged.
         self._outer = _without_replication(model)
         embedding = self.inner.get_input_embeddings()
         self.vocabulary: int = getattr(embedding, "num_embeddings", None) or embedding.weight.shape[0]

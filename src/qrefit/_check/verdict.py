@@ -58,7 +58,7 @@ def judge(subject: Subject, manifest: Manifest, rollouts: Sequence[Rollout]) -> 
         _require_known_tokens(rollout, subject.vocabulary)
     tables: list[Table] = []
     for (recipe, weight_only), alike in itertools.groupby(rollouts, lambda each: (each.recipe, each.weight_only)):
-        reference = Reference(subject.inner, manifest.with_recipe(recipe), weight_only)
+        reference = Reference(subject.inner, manifest.with_recipe(recipe), weight_only, merges=not subject.lora)
         with subject.borrowed():
             tables += tabulate(subject, reference, list(alike))
         reference.warn()

@@ -18,16 +18,16 @@ from qrefit._transport.wire import Message
 _SCORE_LEASES = 10
 
 
-def _roll_out(replicas: Sequence[Replica], prompts: list[list[int]], seconds: float) -> list[Rollout]:
+def _roll_out(replicas: Sequence[Replica], subject: Subject, seconds: float) -> list[Rollout]:
     def on(replica: Replica) -> Rollout:
         def score(fields: Message) -> Message:
-            return replica.call(Score(seconds=seconds, **fields))
+            return replica.call(Score(seconds=seconds, lora=subject.lora, **fields))
 
         name = replica.endpoint.name
         if replicas[1:]:
             name = f"engine {replicas.index(replica)} ({name})"
         try:
-            return roll_out(name, score, replica.manifest.served_recipe, replica.weight_only, prompts)
+            return roll_out(name, score, replica.manifest.served_recipe, replica.weight_only, subject.prompts)
         except SyncError as error:
             raise SyncError(f"The check did not run on {name}: {error}") from None
 
@@ -47,7 +47,7 @@ def check_engines(
     """A collective call. All ranks run the tokens of all engines, since they run as one model."""
     own = []
     with ranks.guard(), ranks.away():
-        own = _roll_out(replicas, subject.prompts, min(_SCORE_LEASES * lease, MAX_LEASE_SECONDS))
+        own = _roll_out(replicas, subject, min(_SCORE_LEASES * lease, MAX_LEASE_SECONDS))
     ranks.meet()
     if ranks.group is not None:
         own = [replace(each, engine=f"{each.engine} of {ranks.name([ranks.rank])}") for each in own]

@@ -15,6 +15,7 @@ from qrefit._errors import EngineStatus, QrefitError, SyncError
 from qrefit._link.agreement import Agreement
 from qrefit._link.attempt import Attempt, Outcome, Parts, combined, opening
 from qrefit._link.halves import require_both
+from qrefit._link.lora import refuse_merging, send_lora, serves_lora
 from qrefit._link.members import Members, add, follow
 from qrefit._link.outlet import Outlet
 from qrefit._link.pending import Pending
@@ -29,6 +30,7 @@ from qrefit._sharded.ranks import Halted, Ranks
 from qrefit._transaction import messages as m
 from qrefit._transport.threads import in_background
 from qrefit._transport.wire import Message
+from qrefit._weights.lora import live_layers
 from qrefit._weights.scales import Handover
 
 if TYPE_CHECKING:
@@ -70,6 +72,7 @@ class Link:
         self._turns, self._is_new = itertools.count(), True
         self._busy = threading.Lock()
         self._pending: Pending | None = None
+        self._lora: str | None = None  # The name of the adapter that was sent last.
         self._finalizer = weakref.finalize(self, _close, self._parts, self._id)
         self._finalizer.atexit = False  # By then an engine in this process may be gone, and would never reply.
 
@@ -154,6 +157,7 @@ class Link:
             if version is not None and not m.is_count(version):
                 raise SyncError(f"version is {version!r}. Give a whole number, 0 or more. {_UNCHANGED}")
             self._follow_routers()
+            refuse_merging(weights, self._replicas)
             if not verify:
                 require_both(self._replicas)
             handover = self._agreement.open(weights, verify=verify, groups=[] if ranks.group is None else [ranks.group])
@@ -255,6 +259,31 @@ class Link:
             self._raise_unless_done(undone, attempt.halted, late)
             raise attempt.halted
 
+    def sync_lora(self, weights: Any, name: str, *, alpha: float | None = None) -> None:
+        """Has every engine serve a LoRA adapter under `name`, in place of any of that name. The base is not sent.
+
+        No engine pauses, and its version stays. Running requests finish under the adapter that they began with.
+
+        Args:
+            weights: A PEFT model, a folder that PEFT has saved, or a mapping or iterable with PEFT's names.
+            name: What requests give as their `lora_path`.
+            alpha: The adapter's `lora_alpha`, if `weights` are only its tensors.
+
+        Raises:
+            QrefitError: The adapter is of a kind that an engine would not compute as PEFT does.
+            SyncError: An engine did not take it, and keeps the one that it had.
+        """
+        with self._naming_engines(), self._alone():
+            try:
+                with self._ranks.guard():
+                    self._require_usable()
+                    self._follow_routers()
+                self._require_same_call(f"sync_lora(name={name!r}).")
+                send_lora(weights, name, alpha, self._manifest, self._ranks, self._replicas)
+            except Halted as halted:
+                raise halted.kind(str(halted)) from halted.__cause__
+            self._lora = name
+
     def verify(self, weights: Any) -> list[str]:
         """The names of the live tensors that differ from a cold load of `weights`, in any engine. Changes nothing."""
         return sorted({name for each in self._run("verify", weights, None) for name in each.differing})
@@ -263,7 +292,8 @@ class Link:
         """Scores the same tokens in `model` and in every engine, through prefill and decoding. Changes nothing.
 
         Args:
-            model: The transformers model, in any wrappers, with the weights that were last synced.
+            model: The transformers model, in any wrappers, with the weights that were last synced. Engines that serve
+                adapters run the one that `sync_lora` sent last, unless the model's is disabled.
             input_ids: Prompts, as token ids. By default, random ones.
 
         Raises:
@@ -279,6 +309,10 @@ class Link:
                     self._require_usable()
                     self._follow_routers()
                     subject = Subject(model, input_ids, collective=self._ranks.group is not None)
+                    if live_layers(model):
+                        subject.lora = self._lora
+                        if self._lora is None and serves_lora(self._replicas):
+                            raise QrefitError("This link has not sent the model's adapter. Call sync_lora first.")
                 self._require_same_call("check().")
                 return check_engines(subject, self._manifest, self._ranks, self._replicas, self._options.lease_seconds)
             except Halted as halted:

@@ -158,10 +158,10 @@ class Replica:
             self.status = EngineStatus(self.endpoint.name, reply.get("state", "unknown"), reply.get("version"))
         return reply
 
-    def call(self, request: m.Request) -> Message:
+    def call(self, request: m.Request, payload: bytes = b"") -> Message:
         """The reply to a message that is no step of an attempt. Raises if the engine refuses it."""
         with self._with_heartbeats():
-            reply = self._exchange(request)
+            reply = self._exchange(request, payload)
         if "error" in reply:
             raise (Foreign if reply.get("foreign") else SyncError)(reply["error"])
         return reply

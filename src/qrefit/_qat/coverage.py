@@ -23,8 +23,8 @@ class Coverage(NamedTuple):
     sites: list[Site]
 
 
-def cover(model: nn.Module, manifest: Manifest, weight_only: Collection[str]) -> Coverage:
-    """Changes nothing in the model."""
+def cover(model: nn.Module, manifest: Manifest, weight_only: Collection[str], *, merges: bool = True) -> Coverage:
+    """Changes nothing in the model. `merges` says whether an adapter is added to its weight before that is rounded."""
     forwards: list[tuple[nn.Module, Any]] = []
     fusions: dict[tuple[str, str, int], Fusion] = {}
     inputs: dict[str, tuple[dict[str, None], list[Weight]]] = {}
@@ -49,6 +49,11 @@ def cover(model: nn.Module, manifest: Manifest, weight_only: Collection[str]) ->
             weights[attribute] = weight = Weight(
                 name, module, attribute, parent, key, format, str(first.rule), first.dtype, len(pieces), rounds, fusion
             )
+            if not merges and any(hasattr(layer, "parameter_name") for layer in weight.wrappers()):
+                raise QrefitError(
+                    f"PEFT always merges the adapter on {name}. Leave out merge_lora=False, or that layer."
+                )
+            weight.merges = merges
             fusion.weights.append(weight)
             for entry, piece in zip(entries, pieces, strict=True):
                 for member in range(piece.first, piece.first + piece.count):

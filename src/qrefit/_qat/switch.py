@@ -30,6 +30,7 @@ class Qat:
     weight_only: frozenset[str]
     modules: list[nn.Module]
     covered: frozenset[tuple[str, str, torch.dtype]]  # Each parameter's name, format, and what it is rounded to first.
+    merges_lora: bool = False  # Whether it rounds any weight with an adapter in it.
 
     def remove(self, model: nn.Module) -> None:
         for module in self.modules:
@@ -42,7 +43,12 @@ class Qat:
 
 
 def enable_qat(
-    model: nn.Module | Sequence[nn.Module], recipe: Recipe, *, weight_only: Collection[str] = (), config: Any = None
+    model: nn.Module | Sequence[nn.Module],
+    recipe: Recipe,
+    *,
+    weight_only: Collection[str] = (),
+    config: Any = None,
+    merge_lora: bool = True,
 ) -> None:
     """Makes the model compute with the weights, and round the activations, as an engine under `recipe` does.
 
@@ -54,6 +60,8 @@ def enable_qat(
         recipe: The engine's recipe.
         weight_only: Formats whose kernels leave activations alone, for an engine in which only some do.
         config: For a Megatron model, the checkpoint whose names the recipe uses: a hub id, folder or configuration.
+        merge_lora: Round each weight with its adapter in it, as `sync` does. For an engine that gets the adapter from
+            `sync_lora`, and adds it to the rounded weight's product, give False.
 
     Raises:
         RecipeError: The recipe does not suit the model. Nothing has changed.
@@ -61,12 +69,14 @@ def enable_qat(
     """
     formats = _formats(weight_only)
     if megatron.is_megatron(model):
+        if not merge_lora:
+            raise QrefitError("`merge_lora` is for PEFT models. Leave it out.")
         megatron.enable(model, recipe, formats, config)
         return
     inner = transformers_model(model, recipe)
     if config is not None:
         raise QrefitError("`config` is for Megatron models. A transformers model has its own: leave it out.")
-    forwards, sites = cover(inner, Manifest.resolve(inner, recipe), formats)
+    forwards, sites = cover(inner, Manifest.resolve(inner, recipe), formats, merges=merge_lora)
     for module, _ in forwards:
         _check_unpatched(module)
     if not forwards:
@@ -82,7 +92,8 @@ def enable_qat(
             vars(module)[BYPASSED] = True
     rounded = (each.weights.values() for _, each in forwards if isinstance(each, QuantizedForward))
     covered = frozenset((weight.name, weight.format, weight.dtype) for weights in rounded for weight in weights)
-    vars(inner)[QAT] = Qat(recipe, formats, [module for module, _ in forwards], covered)
+    merges = any(isinstance(each, Bypass) for _, each in forwards)
+    vars(inner)[QAT] = Qat(recipe, formats, [module for module, _ in forwards], covered, merges)
     if sites:
         scales.attach(inner)
 

@@ -35,10 +35,11 @@ class Weight:
     input_rule: str | None  # None leaves activations alone.
     fusion: "Fusion"
     site: Site | None = None
+    merges: bool = True  # If not, PEFT's layers add their product to this weight's, as they do without QAT.
     guess: Guess = field(default_factory=Guess)
 
     def wrappers(self) -> list[Any]:
-        return adapters.adapters_around(self.parent._modules[self.key])
+        return adapters.adapters_around(self.parent._modules[self.key]) if self.merges else []
 
     def sources(self) -> tuple[torch.Tensor, list[adapters.Delta]]:
         """The master, and the adapters that are merged into it."""

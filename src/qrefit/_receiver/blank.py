@@ -147,7 +147,8 @@ class Blank:
     ) -> Iterator[None]:
         """Makes these modules blank, on the storages given, and puts their original objects back afterwards.
 
-        Modules `above` them only lose what they gained since construction, such as a cached table of parameters.
+        Modules `above` them only lose what they gained since construction, such as a cached table of parameters, or a
+        wrapper around a child, through which a loader would reach live storage.
         """
         made: dict[_BlankTensor, torch.Tensor] = {}
 
@@ -169,7 +170,8 @@ class Blank:
                 if id(holder) in holders:
                     _assign(holder, _transform(blank, build))
                 else:
-                    _assign(holder, {key: value for key, value in state.items() if key in blank})
+                    children = {"_modules": state["_modules"] | blank["_modules"]}
+                    _assign(holder, {key: value for key, value in state.items() if key in blank} | children)
             yield
         finally:
             try:

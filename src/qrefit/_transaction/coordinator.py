@@ -16,6 +16,7 @@ from qrefit._errors import QrefitError, SyncError
 from qrefit._transaction import messages as m
 from qrefit._transaction.images import Images
 from qrefit._transaction.journal import Journal
+from qrefit._transaction.loras import LoraHost, Loras
 from qrefit._transaction.scores import Scores
 from qrefit._transaction.transaction import GIVEN_UP, Transaction
 from qrefit._transaction.uploads import Uploads
@@ -88,6 +89,7 @@ class Coordinator:
         supervisor: "Supervisor | None" = None,
         journal: Journal | None = None,
         half: Half | None = None,
+        lora_host: LoraHost | None = None,
     ) -> None:
         self._half = half
         self._host, self._supervisor, self._journal = host, supervisor, journal or Journal()
@@ -98,6 +100,7 @@ class Coordinator:
         self._members: list[Message] = []
         self._images = Images(self._ranks)
         self.uploads = Uploads(self._ranks, listens=supervisor is not None)
+        self._loras = None if lora_host is None else Loras(lora_host, self._ranks, self.uploads)
         self._wakes_as: int | None = None  # The version that the image can bring back after a sleep.
         self.version: int | None = None if blocked else 0
         self._last_version = 0
@@ -182,7 +185,10 @@ class Coordinator:
         if self._half:
             raise SyncError("It serves half of each request. Check this model in a whole engine, and verify here.")
         try:
-            scores = self._host.score(request.prompts, request.steps, seconds)
+            if request.lora is None:
+                scores = self._host.score(request.prompts, request.steps, seconds)
+            else:
+                scores = self._served_loras().host.score(request.prompts, request.steps, seconds, request.lora)
         except (TimeoutError, asyncio.TimeoutError):
             raise SyncError(f"The engine did not generate within {seconds:g} s. See that it is not paused.") from None
         except QrefitError:
@@ -192,6 +198,13 @@ class Coordinator:
         if self.version != version:
             raise SyncError("The engine was refitted during the check. Check again once no other link syncs it.")
         return {"version": version, "scores": scores}
+
+    def _served_loras(self) -> Loras:
+        if self._loras is None:
+            raise SyncError("This engine serves no adapters.")
+        if self._half:
+            raise SyncError("It serves half of each request, and the other half might have another adapter.")
+        return self._loras
 
     def _renew(self, request: m.Request) -> None:
         if attempt := self._attempt_of(request):
@@ -220,6 +233,8 @@ class Coordinator:
             raise SyncError(f"A buffer of {request.size} bytes is larger than this model can need.")
         if isinstance(request, m.Join):
             request = replace(request, ids=[rank["id"] for rank in self._members])
+        if isinstance(request, m.LoraPart | m.LoraSwap):
+            return self._served_loras().handle(request, payload, self._members)
         if not isinstance(request, m.InAttempt):
             return {"ranks": self._ranks(request)}
         if isinstance(request, m.Begin) and request.attempt not in self._attempts:
@@ -273,7 +288,7 @@ class Coordinator:
         unwatched = [] if self._supervisor is None else self._supervisor.meet(ranks, self._ranks)
         described = self._ranks(m.Describe())[0]
         manifest, self._recipe = described["manifest"], described["recipe"]
-        abilities = {"deadlines": True, "shares": True}
+        abilities = {"deadlines": True, "shares": True, "lora": self._loras is not None}
         return description | abilities | {"ranks": ranks, "manifest": manifest, "unwatched": unwatched}
 
     def _start(self, begin: m.Begin) -> None:

@@ -146,6 +146,7 @@ class Score(Request, op="score", request=True):
     prompts: Annotated[list[list[int]], are_prompts]
     steps: Annotated[int, lambda value: is_count(value) and value <= MAX_STEPS]
     seconds: Seconds
+    lora: OptionalText = None
 
 
 class Begin(InAttempt, op="begin", request=True, step=True):
@@ -250,6 +251,23 @@ class Detach(Request, op="detach", request=True, step=True):
     token: Text
 
 
+class LoraPart(InAttempt, op="lora_part", request=True, step=True):
+    """Some of an adapter's tensors, as a safetensors file in the payload. `attempt` names the upload."""
+
+    number: Count
+    nbytes: Count
+    upload: Message | None = None
+
+
+class LoraSwap(InAttempt, op="lora_swap", request=True, step=True):
+    """Serves the `tensors` that have come under `name`. `config` is as PEFT's. The coordinator adds `pinned`."""
+
+    name: Annotated[str, lambda value: _is_text(value) and value != ""]
+    config: Annotated[Message, _is_object]
+    tensors: Count
+    pinned: Flag = False
+
+
 # What only a trainer of the first release sends. It is one source of whole tensors.
 
 
@@ -343,6 +361,12 @@ class OnImage(Typed, op="image", step=True):
 
     action: str
     arguments: Message
+
+
+class LoraDrop(Typed, op="lora_drop", step=True):
+    """Unloads these adapters, where they are loaded."""
+
+    ids: list[str]
 
 
 class Vote(Typed, op="vote", step=True):

@@ -201,10 +201,10 @@ class Rank:
             case _:
                 raise SyncError(f"This engine's ranks have no step `{step.op}`.")
 
-    def _pushed_bytes(self, step: m.Pushed, size: int | None) -> torch.Tensor:
+    def _pushed_bytes(self, step: m.Pushed | m.LoraPart, size: int | None) -> torch.Tensor:
         if step.upload is not None and self._depot is not None:
             found = self._depot.take(step.upload, lambda silent: silent > m.LEASE_SECONDS).data
-        elif isinstance(opened := self._opened.get(step.token), Opened | Member):
+        elif isinstance(step, m.Pushed) and isinstance(opened := self._opened.get(step.token), Opened | Member):
             found = opened.tensors[step.buffer]
         else:
             raise SyncError("The engine does not have this link's buffers open.")

@@ -56,15 +56,17 @@ class Uploads:
             self.depot.end(request.attempt)
 
     @contextmanager
-    def pushed(self, request: m.Bucket | m.Chunk, payload: Any, members: list[Message]) -> Iterator[m.Pushed]:
-        """The step for a message of the first release. Its payload, if it has one, is in the depot meanwhile."""
+    def pushed(
+        self, request: m.Bucket | m.Chunk | m.LoraPart, payload: Any, members: list[Message]
+    ) -> Iterator[m.Typed]:
+        """The step for a message that may bring its bytes along. They are in the depot meanwhile."""
         if not len(payload):
             yield replace(request, upload=None)
             return
         if self._pushed_in != request.attempt:
             self._open_lanes(members)
             self._pushed_in = request.attempt
-        number = request.number if isinstance(request, m.Bucket) else request.start
+        number = request.start if isinstance(request, m.Chunk) else request.number
         upload = {"attempt": request.attempt, "number": number}
         self.depot.put(upload, {}, payload)
         try:

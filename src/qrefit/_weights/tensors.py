@@ -130,7 +130,7 @@ def require_runnable(model: nn.Module) -> None:
 
 def walk(module: Any, prefix: str, found: list[Found]) -> list[Found]:
     """Adds to `found` what `state_dict()` would hold if the module had never been wrapped or adapted."""
-    kind = _kind(module.__class__)
+    kind = kind_of(module.__class__)
     children = module._modules
     if kind == "adapter":
         found.append((prefix, partial(merged, module, prefix[:-1])))
@@ -168,7 +168,7 @@ _KINDS = {
 
 
 @lru_cache(maxsize=1024)
-def _kind(cls: type) -> str | None:
+def kind_of(cls: type) -> str | None:
     keys = ((base.__module__.partition(".")[0], base.__name__) for base in cls.__mro__)
     return next((_KINDS[key] for key in keys if key in _KINDS), None)
 

@@ -63,7 +63,11 @@ def never_pin(module):
         def tensor(*args, **kwargs):
             return torch.tensor(*args, **kwargs | {"pin_memory": False})
 
-    module.torch = Torch()
+        @staticmethod
+        def zeros(*args, **kwargs):
+            return torch.zeros(*args, **kwargs | {"pin_memory": False})
+
+    module.torch, torch.Tensor.pin_memory = Torch(), lambda self: self
 
 
 def name_missing_operators(module):
@@ -135,6 +139,8 @@ AFTER_IMPORT = {
     ),
     "sglang.srt.managers.scheduler": lambda module: (never_wait(module), doze(module)),
     "sglang.srt.disaggregation.nixl.transport": use_host_memory,
+    "sglang.srt.lora.layers": never_pin,
+    "sglang.srt.lora.backend.torch_backend": never_pin,
     "sglang.srt.configs.utils": skip_image_processors,  # 0.5.12 registers some that need torchvision.
     "sglang.srt.layers.logits_processor": never_pin,  # 0.5.12 pins memory whatever the device.
 }

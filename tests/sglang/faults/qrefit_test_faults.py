@@ -13,7 +13,7 @@ def register():
     from sglang.srt.utils.torch_memory_saver_adapter import _TorchMemorySaverAdapterNoop
 
     from qrefit._receiver import layer
-    from qrefit.engines.sglang._plugin import internals, worker
+    from qrefit.engines.sglang._plugin import internals, loras, worker
 
     def rank():
         """Each data-parallel replica has a process group of its own."""
@@ -24,14 +24,21 @@ def register():
         return internals.replica_of(each.scheduler) * arguments.tp_size + own
 
     qrefit_test_strikes.plant(os.environ["QREFIT_TEST_FAULTS"], rank)
-    refit = layer.Layer.refit
+    refit, load_lora = layer.Layer.refit, loras.Arrivals.load
+
+    def strike(place):
+        armed = Path(os.environ["QREFIT_TEST_FAULTS"], f"rank-{rank()}")
+        if armed.exists() and place == (armed.read_text() or "model.layers.1"):
+            armed.unlink()  # A rollback from an image comes this way too.
+            raise RuntimeError("injected")
 
     def failing_refit(self, image):
         refit(self, image)
-        armed = Path(os.environ["QREFIT_TEST_FAULTS"], f"rank-{rank()}")
-        if armed.exists() and self.site.name == (armed.read_text() or "model.layers.1"):
-            armed.unlink()  # A rollback from an image comes this way too.
-            raise RuntimeError("injected")
+        strike(self.site.name)
+
+    def failing_load(self, step):
+        load_lora(self, step)
+        strike("lora")
 
     def wipe(self, tag):
         """What the real memory saver, which needs a GPU, does to the weights."""
@@ -40,6 +47,7 @@ def register():
                 tensor.untyped_storage().fill_(0x7F)
 
     layer.Layer.refit, _TorchMemorySaverAdapterNoop.pause = failing_refit, wipe
+    loras.Arrivals.load = failing_load
     _plant_rebalance(worker)
     _plant_grammar()
 

@@ -12,6 +12,7 @@ from qrefit._manifest import Entry, Manifest
 from qrefit._recipe import Recipe
 from qrefit._recipe.activations import FLOAT_SCALES, SETTINGS, Activations, Rounding, joined
 from qrefit.engines.sglang._routing import Routing
+from qrefit.engines.sglang._settings import serves_lora
 from qrefit.engines.sglang._splits import ROW_PARALLEL, expert_parallel_size, expert_ways, leaf_of, shard_shape
 from qrefit.engines.sglang._target import Target
 
@@ -220,6 +221,7 @@ def choose_backends(manifest: Manifest, target: Target, server_args: Mapping[str
         offer = OFFERS[role, format](Case(target, dispatcher, not native, bool(manifest.recipe.activations), suits))
         if role == "expert":
             offer = _routed_rightly(offer, Routing.of(manifest), server_args, target)
+            offer = _with_lora(offer, format) if _adapts_experts(server_args) else offer
         what = f"{format} {NOUNS[role]} with {target}" if format else "unquantized experts"
         backend = _select(offer, server_args, what, target)
         if backend is not None:
@@ -260,6 +262,21 @@ def _routed_rightly(offer: Offer, routing: Routing, server_args: Mapping[str, An
     if default is None and picks_trtllm and "flashinfer_trtllm" in faults:
         default = offer.fallback
     return replace(offer, refittable=names, default=default)
+
+
+def _adapts_experts(server_args: Mapping[str, Any]) -> bool:
+    """Whether SGLang will give its experts LoRA, as it does if any layer of a feed-forward block has it."""
+    targets = server_args.get("lora_target_modules") or ["all"]
+    named = " ".join([targets] if isinstance(targets, str) else map(str, targets))
+    return serves_lora(server_args) and any(word in named for word in ("all", "gate", "up_proj", "down_proj"))
+
+
+def _with_lora(offer: Offer, format: str | None) -> Offer:
+    """Only Triton's and Marlin's kernels take adapters."""
+    names = tuple(name for name in ("marlin", "triton") if name in offer.refittable)
+    if not names:
+        raise RecipeError(f"SGLang cannot add LoRA to {format} experts here. Keep them out of lora_target_modules.")
+    return replace(offer, refittable=names, default=names[0])
 
 
 def _suit_deep_gemm(entries: list[Entry], target: Target, server_args: Mapping[str, Any]) -> bool:

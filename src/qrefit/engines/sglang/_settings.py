@@ -66,10 +66,17 @@ def is_ours(server_args: Any) -> bool:
     return LOADER in (server_args.custom_weight_loader or ())
 
 
+def serves_lora(arguments: Mapping[str, Any]) -> bool:
+    return bool(arguments.get("enable_lora") or (arguments.get("lora_paths") and arguments.get("enable_lora") is None))
+
+
+def has_attention_groups(server_args: Any) -> bool:
+    return (getattr(server_args, "attn_dp_size", None) or 1) > 1 or bool(getattr(server_args, "enable_dp_attention", 0))
+
+
 def groups_hear_apart(server_args: Any) -> bool:
     """Whether each attention group gets a control message in a step of its own."""
-    has_groups = (getattr(server_args, "attn_dp_size", None) or 1) > 1 or getattr(server_args, "enable_dp_attention", 0)
-    return bool(has_groups and server_args.enable_dp_attention_local_control_broadcast)
+    return has_attention_groups(server_args) and bool(server_args.enable_dp_attention_local_control_broadcast)
 
 
 def kernels_of(fields: Mapping[str, Any]) -> Activations | None:

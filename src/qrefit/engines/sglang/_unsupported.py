@@ -38,11 +38,6 @@ FEATURES = (
         {ALGORITHM: ("", *(each for name in (*WITH_WEIGHTS, "NGRAM", "NONE") for each in (name, name.lower())))},
     ),
     Feature(
-        "LoRA serving",
-        "it wraps the layers that a refit rebuilds (give the PEFT model to sync, which merges the adapter)",
-        {"enable_lora": OFF, "lora_paths": ([], (), {})},
-    ),
-    Feature(
         "elastic expert parallelism",
         "ranks would join and leave during a sync (EPLB over a fixed set of ranks works)",
         {"elastic_ep_backend": ("none",)},

@@ -25,6 +25,12 @@ Named = Iterable[tuple[str, torch.Tensor]]
 _LOAD_FORMATS = ("auto", "safetensors", "fastsafetensors", "pt", "dummy")
 
 
+def from_disk(load_config: Any) -> Any:
+    """A `LoadConfig` under which files are read, even if the model starts on dummy weights."""
+    is_dummy = getattr(load_config.load_format, "value", load_config.load_format) == "dummy"
+    return replace(load_config, load_format="auto") if is_dummy else load_config
+
+
 def _closing(tensors: Named, stack: ExitStack) -> Named:
     with stack:
         yield from tensors
@@ -53,9 +59,7 @@ class ColdLoad:
         if load_format not in _LOAD_FORMATS:
             raise RecipeError(f"qrefit cannot refit after load_format={load_format!r}. Use 'auto' or 'dummy'.")
         dummy, entries = load_format == "dummy", self.manifest.entries
-        if dummy:
-            load_config = replace(load_config, load_format="auto")
-        loader = internals.default_loader()(load_config)
+        loader = internals.default_loader()(from_disk(load_config))
         stock_weights = loader._get_all_weights
 
         def weights(model_config: Any, model: torch.nn.Module) -> Named:

@@ -2,7 +2,6 @@
 
 import json
 from collections.abc import Callable, Iterable
-from dataclasses import replace
 from typing import Any
 
 import torch
@@ -12,6 +11,7 @@ from qrefit._manifest.entry import DRAFT
 from qrefit._receiver import Blank
 from qrefit.engines.sglang._configuration import QUANTIZATION
 from qrefit.engines.sglang._plugin import internals
+from qrefit.engines.sglang._plugin.cold_load import from_disk
 from qrefit.engines.sglang._settings import KEY
 
 
@@ -34,9 +34,7 @@ class DraftLoad:
 
     def loader(self, load_config: Any) -> Any:
         """It reads the checkpoint even where the model starts on dummy weights, since no sync need bring a draft."""
-        if getattr(load_config.load_format, "value", load_config.load_format) == "dummy":
-            load_config = replace(load_config, load_format="auto")
-        loader = internals.default_loader()(load_config)
+        loader = internals.default_loader()(from_disk(load_config))
         stock_weights = loader._get_all_weights
 
         def weights(model_config: Any, model: nn.Module) -> Iterable[tuple[str, torch.Tensor]]:

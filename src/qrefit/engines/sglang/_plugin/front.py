@@ -21,9 +21,10 @@ from qrefit._transaction.scores import Scores
 from qrefit._transaction.supervisor import Supervisor
 from qrefit._transport.wire import Message
 from qrefit.engines.sglang._plugin import internals, scoring
+from qrefit.engines.sglang._plugin.loras import Names
 from qrefit.engines.sglang._plugin.rooms import Rooms
 from qrefit.engines.sglang._plugin.stages import LaterStages
-from qrefit.engines.sglang._settings import Settings, groups_hear_apart
+from qrefit.engines.sglang._settings import Settings, groups_hear_apart, has_attention_groups, serves_lora
 
 T = TypeVar("T")
 Proceed = Callable[[], Awaitable[Any]]
@@ -70,8 +71,13 @@ class Front:
         blocked = "It started on dummy weights." if server_args.load_format == "dummy" else None
         supervisor = Supervisor(title="sglang::", spread=server_args.nnodes > 1)
         journal = Journal("sglang.qrefit", metrics=bool(server_args.enable_metrics))
-        half = self if self._role else None
-        self.coordinator = Coordinator(self, blocked=blocked, supervisor=supervisor, journal=journal, half=half)
+        half, arguments = self if self._role else None, internals.resolved_arguments(server_args)
+        names = (
+            Names(tokenizer, self._run, pins_all=has_attention_groups(server_args)) if serves_lora(arguments) else None
+        )
+        self.coordinator = Coordinator(
+            self, blocked=blocked, supervisor=supervisor, journal=journal, half=half, lora_host=names
+        )
         tokenizer._qrefit_front = self
 
     @contextmanager

@@ -12,7 +12,7 @@ from qrefit._transport.hosts import store_address
 from qrefit.engines.sglang._backends import MOE
 from qrefit.engines.sglang._drafts import Draft
 from qrefit.engines.sglang._plugin import closed, drafts, internals, load_weights, stages
-from qrefit.engines.sglang._plugin.cold_load import ColdLoad
+from qrefit.engines.sglang._plugin.cold_load import ColdLoad, from_disk
 from qrefit.engines.sglang._plugin.front import Front, front_of
 from qrefit.engines.sglang._plugin.route import add_route
 from qrefit.engines.sglang._plugin.worker import Worker, collect, explain_failure, newest_worker, worker_of
@@ -57,6 +57,7 @@ def load_model(original: Original, runner: Any) -> None:
     except (AssertionError, LookupError, RuntimeError, ValueError):
         explain_failure(runner, load)
         raise
+    runner.load_config = from_disk(runner.load_config)  # Adapters are loaded under it.
     return Worker.attach(runner, load, draft)
 
 

@@ -296,6 +296,34 @@ def flush_cache(scheduler: Any) -> bool:
         del scheduler.is_fully_idle
 
 
+def _lora_ref(name: str, lora_id: str, pinned: bool) -> Any:
+    """Under this path SGLang knows that it cannot read the adapter again."""
+    return _module("lora.lora_registry").LoRARef(lora_id=lora_id, lora_name=name, lora_path="__tensor__", pinned=pinned)
+
+
+def load_lora(runner: Any, name: str, lora_id: str, pinned: bool, tensors: Any, config: Any) -> str | None:
+    """Returns why SGLang refuses it, if it does. It takes no name twice, and requests go by the id."""
+    refs = runner.lora_manager.lora_refs
+    for old in [ref for ref in refs.values() if ref.lora_name == name]:
+        refs[old.lora_id] = _lora_ref(f"{name} ({old.lora_id})", old.lora_id, old.pinned)
+    result = runner.lora_manager.load_lora_adapter_from_tensors(_lora_ref(name, lora_id, pinned), tensors, config)
+    return None if result.success else str(result.error_message)
+
+
+def lora_layers(runner: Any, lora_id: str) -> Iterator[tuple[list[str], list[str]]]:
+    """For each layer of this pipeline stage, the names of an adapter's tensors, and of the modules that have LoRA."""
+    manager = runner.lora_manager
+    for layer, modules in zip(manager.loras[lora_id].layers, manager.lora_modules, strict=True):
+        if modules or _pipeline().world_size == 1:
+            yield list(layer.weights), list(modules)
+
+
+def unload_loras(runner: Any, ids: list[str]) -> None:
+    manager = runner.lora_manager
+    for ref in [manager.lora_refs[each] for each in ids if each in manager.lora_refs]:
+        manager.unload_lora_adapter(ref)
+
+
 def rank_reply(text: str) -> Any:
     return _module("managers.io_struct").UpdateWeightsFromTensorReqOutput(success=True, message=text)
 
@@ -328,6 +356,27 @@ async def pause_stages(tokenizer: Any) -> None:
 async def continue_stages(tokenizer: Any) -> None:
     """By a message too, since SGLang holds both back, in their order, while the KV cache is released."""
     await tokenizer._async_dispatch_to_scheduler(_continuation())
+
+
+def is_lora_pinned(tokenizer: Any, name: str) -> bool:
+    return bool(getattr(tokenizer.lora_registry._registry.get(name), "pinned", False))
+
+
+async def redirect_lora(tokenizer: Any, name: str, lora_id: str, pinned: bool) -> list[str]:
+    """No request finds the name missing in between. Returns the id that it had, if any."""
+    registry = tokenizer.lora_registry
+    async with registry._registry_lock.writer_lock:
+        old = registry._registry.pop(name, None)
+        tokenizer.lora_ref_cache[name] = ref = _lora_ref(name, lora_id, pinned)
+        registry._register_adapter(ref)
+    return [] if old is None else [old.lora_id]
+
+
+def forget_lora_if_unused(tokenizer: Any, lora_id: str) -> bool:
+    counters = tokenizer.lora_registry._counters
+    if unused := not counters[lora_id].value():
+        del counters[lora_id]
+    return unused
 
 
 def is_paused(tokenizer: Any) -> bool:

@@ -11,15 +11,16 @@ from qrefit._transaction.scores import TOP, Position, Scores, position
 _PLAIN = {"temperature": 1.0, "top_p": 1.0, "top_k": -1, "min_p": 0.0, "repetition_penalty": 1.0, "ignore_eos": True}
 
 
-async def score(tokenizer: Any, prompts: list[list[int]], steps: int) -> Scores:
+async def score(tokenizer: Any, prompts: list[list[int]], steps: int, lora: str | None = None) -> Scores:
     """`tokenizer` is SGLang's tokenizer manager."""
-    return await asyncio.gather(*(_request(tokenizer, prompt, steps) for prompt in prompts))
+    return await asyncio.gather(*(_request(tokenizer, prompt, steps, lora) for prompt in prompts))
 
 
-async def _request(tokenizer: Any, prompt: list[int], steps: int) -> list[Position]:
+async def _request(tokenizer: Any, prompt: list[int], steps: int, lora: str | None) -> list[Position]:
     request = importlib.import_module("sglang.srt.managers.io_struct").GenerateReqInput(
         input_ids=list(prompt),
         sampling_params=_PLAIN | {"max_new_tokens": steps or 1},
+        lora_path=lora,
         return_logprob=True,
         top_logprobs_num=TOP,
         logprob_start_len=-1 if steps else 0,

@@ -14,12 +14,24 @@ from qrefit._manifest.entry import DRAFT
 from qrefit._receiver import Blank, Receiver, explain_failed_load, repeat_in_place
 from qrefit._receiver.census import bits
 from qrefit._transaction import Rank
-from qrefit._transaction.messages import Begin, Continue, End, OnImage, Sleep, Suspend, Typed
+from qrefit._transaction.messages import (
+    Begin,
+    Continue,
+    End,
+    LoraDrop,
+    LoraPart,
+    LoraSwap,
+    OnImage,
+    Sleep,
+    Suspend,
+    Typed,
+)
 from qrefit._transport.wire import Message
 from qrefit.engines.sglang._drafts import Draft
 from qrefit.engines.sglang._plugin import internals
 from qrefit.engines.sglang._plugin.cold_load import ColdLoad
 from qrefit.engines.sglang._plugin.drafts import DraftLoad
+from qrefit.engines.sglang._plugin.loras import Arrivals
 from qrefit.engines.sglang._plugin.mending import scale_aliases
 from qrefit.engines.sglang._settings import groups_hear_apart
 
@@ -98,6 +110,7 @@ class Worker(Rank):
         self._runner = runner
         self._apart = groups_hear_apart(runner.server_args)
         self._placement: list[list[int]] | None = None  # Of the experts, as of the last attempt.
+        self._arrivals = Arrivals(runner)
         self.draft_runners: list[Any] = []
 
     @classmethod
@@ -130,6 +143,9 @@ class Worker(Rank):
             case Continue():
                 self._continue(step)
                 return None
+            case LoraPart() | LoraSwap() | LoraDrop():
+                self._on_lora(step)
+                return None
             case Begin() | OnImage(action="open"):
                 internals.hold_experts(self._runner, held=True)
                 self._follow_experts()
@@ -138,6 +154,15 @@ class Worker(Rank):
             case End():
                 internals.hold_experts(self._runner, held=False)
         return super().take_step(step)
+
+    def _on_lora(self, step: LoraPart | LoraSwap | LoraDrop) -> None:
+        if isinstance(step, LoraPart):
+            self._arrivals.add(step.attempt, self._pushed_bytes(step, step.nbytes))
+        elif isinstance(step, LoraSwap):
+            self._arrivals.load(step)
+        elif step.ids:
+            self._await_passes()
+            internals.unload_loras(self._runner, step.ids)
 
     def _follow_experts(self) -> None:
         """EPLB moves experts between ranks, and the loader puts each where it now belongs."""
@@ -177,6 +202,9 @@ class Worker(Rank):
 
     def _suspend(self) -> None:
         (internals.idle if self._apart else internals.suspend)(self.scheduler)
+        self._await_passes()
+
+    def _await_passes(self) -> None:
         if self.receiver.device.type == "cuda":
             torch.cuda.synchronize(self.receiver.device)  # A forward pass may still run on another stream.
 
