@@ -10,7 +10,6 @@ import sys
 import torch
 
 from tests.gpu_libraries import flashinfer_functions, provide
-from tests.sglang.harness import OLD
 
 QUANTIZATION = "sglang.srt.layers.quantization"
 PATCHED = (QUANTIZATION, "sglang.srt.layers.deep_gemm_wrapper", "sglang.srt.models.deepseek_common.deepseek_weight")
@@ -74,9 +73,7 @@ def claim(capability):
     for name, module in list(sys.modules.items()):
         if name.startswith(PATCHED):
             vars(module).update({key: value for key, value in facts.items() if key in vars(module)})
-    if not OLD:
-        from sglang.srt.runtime_context import override_platform
-
+    if override_platform := getattr(sys.modules.get("sglang.srt.runtime_context"), "override_platform", None):
         override_platform(is_blackwell=blackwell, is_sm100=blackwell, is_sm90=not blackwell).install()
     update_config.may_get_weight_block_size = lambda *_: None  # The CPU's padding knows only square blocks.
     trtllm.reserve_trtllm_mxfp4_moe_workspace = lambda **_: None  # Scratch memory, sized by a compiled function.

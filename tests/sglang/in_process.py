@@ -2,6 +2,7 @@
 
 import concurrent.futures
 import contextlib
+import importlib
 import multiprocessing
 import os
 import tempfile
@@ -9,9 +10,9 @@ from unittest import mock
 
 from qrefit._transaction import LocalEngine
 from tests.sglang import gpu_claims
-from tests.sglang.harness import OLD, cpu_flags
+from tests.sglang.harness import OLD, cpu_flags, since
 
-BENCH = "sglang.bench_one_batch" if OLD else "sglang.benchmark.model_batch"
+BENCH = f"sglang.benchmark.{'one' if OLD else 'model'}_batch" if since("0.5.14") else "sglang.bench_one_batch"
 PRELOADED = [BENCH, "sglang.srt.entrypoints.http_server", "pytest", "qrefit._link", "qrefit._manifest"]
 PRELOADED += [f"sglang.srt.models.{name}" for name in ("registry", "qwen3_moe", "qwen3_5", "deepseek_v2")]
 PRELOADED += ["transformers.modeling_utils", "transformers.models.qwen3_moe.modeling_qwen3_moe"]
@@ -56,35 +57,25 @@ def load_runner(arguments, capability=None):
         # For models with sparse attention, SGLang asks the GPU itself as it resolves its arguments.
         with mock.patch("torch.cuda.get_device_capability", return_value=capability):
             server_args = ServerArgs(**cpu_flags(**arguments))
-            if not OLD:
-                server_args.resolve_once()
-        return (_load_old if OLD else _load)(server_args, capability)
+            getattr(server_args, "resolve_once", lambda: None)()
+        return _load(server_args, capability)
 
 
 def _load(server_args, capability):
-    from sglang.benchmark import model_batch as bench
+    """What each release's own benchmark does before it loads a model."""
     from sglang.srt.server_args import PortArgs
 
-    bench.publish(server_args, role="scheduler", ranks=bench.SpawnRanks(world_rank=0, gpu_id=0))
-    bench.initialize_bf16_gemm_config()  # On Blackwell this would import CUDA.
+    bench = importlib.import_module(BENCH)
+    if publishes := hasattr(bench, "publish"):
+        ranks = {"ranks": bench.SpawnRanks(world_rank=0, gpu_id=0)} if hasattr(bench, "SpawnRanks") else {}
+        bench.publish(server_args, role="scheduler", **ranks)
+    getattr(bench, "initialize_bf16_gemm_config", lambda: None)()  # On Blackwell this would import CUDA.
     if capability:
         gpu_claims.claim(capability)
-    bench.initialize_moe_config()
-    bench.initialize_fp8_gemm_config()
-    bench.initialize_fp4_gemm_config()
-    return _until_loaded(bench, "alloc_memory_pool", server_args, PortArgs.init_new(server_args))
-
-
-def _load_old(server_args, capability):
-    from sglang import bench_one_batch as bench
-    from sglang.srt.server_args import PortArgs
-
-    if capability:
-        gpu_claims.claim(capability)
-    bench.initialize_moe_config(server_args)
-    bench.initialize_fp8_gemm_config(server_args)
-    bench.initialize_fp4_gemm_config(server_args)
-    return _until_loaded(bench, "init_memory_pool", server_args, PortArgs.init_new(server_args))
+    for kind in ("moe", "fp8_gemm", "fp4_gemm"):
+        getattr(bench, f"initialize_{kind}_config")(*() if publishes else [server_args])
+    next_step = "alloc_memory_pool" if hasattr(bench.ModelRunner, "alloc_memory_pool") else "init_memory_pool"
+    return _until_loaded(bench, next_step, server_args, PortArgs.init_new(server_args))
 
 
 def _until_loaded(bench, next_step, server_args, ports):

@@ -88,8 +88,9 @@ def test_refused_features_go_by_sglangs_names_and_are_off_by_default():
     newer |= {"enable_flexkv", "enable_unified_cache_external_linker"}
     newer |= {"dwdp_size", "dense_dwdp_size", "shared_experts_dwdp_size", "radix_cache_backend", "enable_hi_engram"}
     newer |= {"enable_paged_experts", "enable_nvidia_megakernel", "enable_amd_monokernel"}
-    only_other = newer if OLD else {"torchao_config"}
-    assert {name for name in harmless if not hasattr(defaults, name)} == only_other
+    newer |= {"enable_pd_role_switch"}
+    absent = {name for name in harmless if not hasattr(defaults, name)}
+    assert absent <= newer | {"torchao_config"} if OLD else absent == {"torchao_config"}
     assert not [name for name, values in harmless.items() if getattr(defaults, name, None) not in (None, *values)]
 
 

@@ -14,7 +14,7 @@ import re
 import sys
 
 GPU_ONLY = ("sgl_kernel", "soundfile", "torchvision", "tvm_ffi", "xgrammar")
-GPU_ONLY_MODULES = ("sglang.srt.multimodal.exact_gpu_image_preprocess",)
+GPU_ONLY_MODULES = ("sglang.srt.multimodal.exact_gpu_image_preprocess", "cutedsl_paged_mqa_logits")
 ENVIRONMENT = {
     "SGLANG_USE_CPU_ENGINE": "1",
     "SGLANG_HOST_IP": "127.0.0.1",
@@ -155,7 +155,7 @@ class Finder:
 
     def import_(self, name, globals=None, locals=None, fromlist=(), level=0):
         package = name.partition(".")[0]
-        if level == 0 and (package in self.missing or name in GPU_ONLY_MODULES):
+        if (level == 0 and package in self.missing) or name.endswith(GPU_ONLY_MODULES):
             return placeholder(name if fromlist else package)
         return builtins.__import__(name, globals, locals, fromlist, level)
 
@@ -183,7 +183,7 @@ class Finder:
 def install():
     for name, value in ENVIRONMENT.items():
         os.environ.setdefault(name, value)
-    if importlib.metadata.version("sglang").startswith("0."):
+    if re.match(r"0\.5\.1[2-5]\b", importlib.metadata.version("sglang")):
         # Unused, but by default 10,000 above the server's port, which is refused for the highest free ports.
         os.environ.setdefault("SGLANG_GRPC_PORT", "1")
     # Without cached bytecode, each process of an engine spends most of its start compiling.

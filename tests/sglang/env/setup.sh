@@ -16,7 +16,7 @@ python=$2/bin/python
 pinned() {
     "$python" -c 'from importlib.metadata import requires; print(*requires("sglang"), sep="\n")' | grep -m1 "^$1"
 }
-[ "$lists" = "$1" ] || "$python" -m pip install --quiet --no-compile "$(pinned transformers==)"
+[ "$lists" = "$1" ] || "$python" -m pip install --quiet --no-compile ipython orjson "$(pinned transformers==)"
 # Downloaded, not installed: the layout tests run its plain PyTorch functions.
 "$python" -m pip download --quiet --no-deps --dest "$2/share/flashinfer" "$(pinned flashinfer.python)"
 site=$("$python" -c 'import sysconfig; print(sysconfig.get_path("purelib"))')
