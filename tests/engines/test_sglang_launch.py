@@ -5,6 +5,8 @@ from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
+import torch
+from safetensors.torch import save_file
 
 from qrefit import Recipe, RecipeError
 from qrefit._manifest import Manifest
@@ -386,15 +388,18 @@ REFUSED = [
     (NVFP4, {"config": DEEPSEEK, "enforce_shared_experts_fusion": True}, "one format"),
     (None, {"dtype": "float32"}, "float32"),
     (None, {"pp_size": 2, "version": "0.5.12"}, "pipeline parallelism"),
-    (None, {"tp_size": 2, "attn_dp_size": 2, "enable_dp_attention_local_control_broadcast": True}, "has paused"),
+    (None, {"enable_eplb": True, "enable_dp_attention_local_control_broadcast": True}, "both enable_eplb and"),
     (FP8, {"tp_size": 2, "attn_dp_size": 4}, "4 attention groups"),
     (None, {"tokenizer_worker_num": 2}, "tokenizer workers"),
-    (None, {"speculative_algorithm": "EAGLE"}, "draft model"),
-    (None, {"lora_paths": ["adapter"]}, "LoRA"),
-    (None, {"enable_eplb": True}, "EPLB"),
+    (None, {"speculative_algorithm": "DFLASH"}, "kind of speculative decoding.*EAGLE"),
+    (None, {"speculative_algorithm": "EAGLE", "pp_size": 2}, "draft and pipeline stages"),
+    (None, {"speculative_algorithm": "eagle", "speculative_draft_model_quantization": "fp8"}, "as it is stored"),
+    (FP8, {"enable_lora": True, "moe_runner_backend": "deep_gemm"}, "'deep_gemm'.*use 'triton'"),
+    (None, {"elastic_ep_backend": "mooncake"}, "elastic"),
     (None, {"enable_hierarchical_cache": True, "hicache_storage_backend": "file"}, "hicache_storage_backend"),
     (None, {"enable_lmcache": True}, "KV cache outside"),
-    (None, {"disaggregation_mode": "decode"}, "disaggregated"),
+    (None, {"disaggregation_mode": "decode", "enable_pd_role_switch": True}, "change roles"),
+    (FP8, {"version": "latest"}, "such as '1.0.1'"),
     (None, {"cpu_offload_gb": 4}, "offload"),
     (None, {"weight_cache_mode": "client"}, "IPC weight cache"),
     (None, {"load_format": "sharded_state"}, "sharded_state"),
@@ -405,6 +410,32 @@ REFUSED = [
 def test_refuses_by_name(launch, recipe, arguments, message):
     with pytest.raises(RecipeError, match=message):
         launch(recipe, **arguments)
+
+
+@pytest.mark.parametrize("version", ["0.5.13.post1", "0.5.21.dev7+gabc", "1.2.0"])
+def test_an_untested_version_gets_one_warning(launch, version):
+    with pytest.warns(UserWarning, match="not tested with SGLang") as caught:
+        arguments = launch(FP8, version=version)
+    assert len(caught) == 1 and settings(arguments).digest == settings(launch(FP8)).digest
+
+
+def test_experts_with_adapters_get_a_kernel_that_takes_them(launch):
+    assert backends(launch(FP8, enable_lora=True)) == ("deep_gemm", "triton")
+    assert backends(launch(MXFP4, lora_paths=["adapter"])) == (None, "marlin")
+    assert backends(launch(FP8, enable_lora=True, lora_target_modules=["q_proj"])) == ("deep_gemm", "deep_gemm")
+
+
+def test_a_draft_is_looked_for_before_anything_loads(launch, tmp_path):
+    tensors = {"model.norm.weight": torch.ones(512)}
+    save_file(tensors, tmp_path / "model.safetensors")
+    with pytest.raises(RecipeError, match="holds no draft layers"):
+        launch(FP8, speculative_algorithm="NEXTN")
+    draft = {"mtp.fc.weight": torch.ones(512, 1024), "mtp.norm.weight": torch.ones(512)}
+    save_file(tensors | draft, tmp_path / "model.safetensors")
+    arguments = launch(FP8, speculative_algorithm="NEXTN")
+    assert settings(arguments).wide_draft and arguments["speculative_moe_runner_backend"] == "triton"
+    with pytest.raises(RecipeError, match="all of the draft or none"):
+        launch(replace(FP8, frozen=["mtp.fc"]), speculative_algorithm="NEXTN")
 
 
 @pytest.mark.parametrize("variable", ["SGLANG_PLUGINS", "SGLANG_FP8_IGNORED_LAYERS"])

@@ -15,6 +15,7 @@ from torch import nn
 
 import qrefit
 from qrefit import Recipe, SyncError
+from tests import drafts
 from tests.live import differing, live_bytes
 from tests.megatron.bridge import build, checkpoint
 from tests.megatron.on_each_rank import HEADS, TOKENS, Scaled, distance, in_parallel, logits, with_delta_net
@@ -148,6 +149,34 @@ def test_multi_token_prediction_is_passed_over(tied):
     chunks = chunks_of("llama", sizes, "pipeline", tied=tied, mtp_num_layers=1)
     assert hasattr(chunks[1], "mtp") == hasattr(chunks[1], "embedding") == (dist.get_rank() == 1)
     assert_like_a_cold_load(chunks, "llama", sizes)
+
+
+@pytest.mark.parametrize(
+    ("family", "sizes", "layout", "settings", "layer", "ends"),
+    [
+        ("deepseek_v3", {}, "tensor", DEEPSEEK, "model.layers.2.", "enorm hnorm shared_head.norm eh_proj"),
+        ("qwen3_moe", HEADS, "both", QWEN, "mtp.layers.0.", "pre_fc_norm_embedding pre_fc_norm_hidden norm fc"),
+    ],
+)
+def test_multi_token_prediction_refits_a_draft(family, sizes, layout, settings, layer, ends):
+    model, tensors = checkpoint(family, **sizes)
+    (chunk,) = chunks_of(family, sizes, layout, **settings, mtp_num_layers=1)
+    depth, width = chunk.mtp.layers[0], model.config.hidden_size
+    depth.transformer_layer.load_state_dict(chunk.decoder.layers[1].state_dict())
+    draft = {layer + name.removeprefix("model.layers.1."): t for name, t in tensors.items() if ".layers.1." in name}
+    generator = torch.Generator().manual_seed(0)
+    for name, module in zip(
+        ends.split(), (depth.enorm, depth.hnorm, depth.final_layernorm, depth.eh_proj), strict=True
+    ):
+        whole = torch.randn((width, 2 * width) if module is depth.eh_proj else (width,), generator=generator).bfloat16()
+        module.weight.data.copy_(whole.chunk(2)[dist.get_rank()] if module is depth.eh_proj else whole)
+        draft[f"{layer.removesuffix('layers.0.')}{name}.weight"] = whole
+    engine = drafts.engine(model.config, draft) if dist.get_rank() == 0 else None
+    with qrefit.connect(engine, group=dist.group.WORLD) as link:
+        link.sync(chunk)
+    found = [engine and drafts.differing(engine, tensors | draft)]
+    dist.broadcast_object_list(found, 0)
+    assert found == [[]]
 
 
 @pytest.mark.parametrize("given", ["wrapped", "without hooks", "unwrapped"])

@@ -129,3 +129,25 @@ def test_what_a_merged_weight_cannot_do_is_said():
         qrefit.enable_qat(adapted(tiny_model("llama"), use_dora=True), Recipe("fp8"))
     with pytest.warns(UserWarning, match="lora_dropout has no effect"):
         qrefit.enable_qat(adapted(tiny_model("llama"), lora_dropout=0.1), Recipe("fp8"))
+
+
+@pytest.mark.parametrize("format", ["fp8", "nvfp4"])
+def test_an_adapter_that_is_not_merged_is_added_to_the_rounded_product(format):
+    recipe, base = Recipe(format, activations=False), tiny_model("llama")
+    model = adapted(tiny_model("llama"), target_modules=["o_proj"])
+    qrefit.enable_qat(model, recipe, merge_lora=False)
+    layer = model.base_model.model.model.layers[0].self_attn.o_proj
+    weight = qrefit.fake_quantize(base.model.layers[0].self_attn.o_proj.weight, format)
+    x = torch.randn(3, weight.shape[1]).bfloat16()
+    added = layer.lora_B["default"](layer.lora_A["default"](x.float())) * 1.5
+    assert torch.equal(layer(x), (x @ weight.T + added).bfloat16())
+    assert all(gradient.any() for gradient in gradients(model, tokens()).values())
+    unmerged = logprobs(model, tokens())
+    qrefit.enable_qat(model, recipe)
+    assert not torch.equal(logprobs(model, tokens()), unmerged)
+
+
+def test_an_adapter_on_stacked_experts_cannot_stay_unmerged():
+    model = adapted(tiny_model("qwen3_moe"), target_parameters=["mlp.experts.gate_up_proj", "mlp.experts.down_proj"])
+    with pytest.raises(QrefitError, match="always merges"):
+        qrefit.enable_qat(model, Recipe(moe="mxfp4"), merge_lora=False)

@@ -82,3 +82,9 @@ def claim(capability):
     scheme_config = sys.modules[f"{QUANTIZATION}.compressed_tensors.compressed_tensors"].CompressedTensorsConfig
     scheme_config._check_scheme_supported = lambda _, needed, error=True: needed <= 10 * capability[0] + capability[1]
     torch.Tensor.cuda = lambda self, *_, **__: self
+
+
+def without_deepep():
+    """Its dispatcher holds no weights, and cannot be made without its library. The layers around it are SGLang's own."""
+    dispatchers = importlib.import_module("sglang.srt.layers.moe.token_dispatcher.deepep")
+    dispatchers.use_deepep = True

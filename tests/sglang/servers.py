@@ -14,7 +14,7 @@ import requests
 
 from tests.ports import free_port
 from tests.sglang import in_process
-from tests.sglang.harness import cpu_flags
+from tests.sglang.harness import cpu_flags, gpu_flags
 
 KEY = "the-admin-key"
 PROMPT = list(range(3, 35))
@@ -24,7 +24,7 @@ FAULTS = Path(__file__).parent / "faults"
 def command_line(flags):
     for name, value in flags.items():
         if value is not False:
-            yield f"--{name.replace('_', '-')}"
+            yield f"--{name.replace('gemm_runner', 'gemm').replace('_', '-')}"
             yield from () if value is True else map(str, value if isinstance(value, list) else [value])
 
 
@@ -52,7 +52,8 @@ class Server:
         self.url, self.folder, self.log = f"http://127.0.0.1:{port}", folder, folder / "server.log"
         environment = os.environ | environment | {"QREFIT_TEST_FAULTS": str(folder)}
         environment["PYTHONPATH"] = os.pathsep.join([str(FAULTS), *filter(None, [os.environ.get("PYTHONPATH")])])
-        flags = command_line(cpu_flags(port=port, admin_api_key=KEY, sleep_on_idle=True) | flags)
+        small = gpu_flags() if flags.get("device") == "cuda" else cpu_flags(sleep_on_idle=True)
+        flags = command_line(small | {"port": port, "admin_api_key": KEY} | flags)
         arguments = [*map(str, command), *flags], environment, self.log, fresh
         self.log.touch()
         self.process = in_process.forks().Process(target=_python, args=arguments)

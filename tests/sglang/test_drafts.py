@@ -3,18 +3,22 @@
 Speculative decoding needs compiled kernels, so here live tensors are compared, and no tokens.
 """
 
+import json
 import os
 
 import pytest
 import torch
+from safetensors.torch import save_file
 
 import qrefit
 from qrefit._transaction.rank import _describe
+from qrefit._weights import Checkpoint
 from tests.sglang import servers, tiny_drafts
 from tests.sglang.harness import OLD
 from tests.sglang.test_topologies import AS_JOBS_DO, launched
 
 MTP = tiny_drafts.CHAIN | {"speculative_algorithm": "EAGLE"}
+FP8 = qrefit.Recipe("fp8", "fp8")
 
 
 def _hash(tensor):
@@ -110,3 +114,47 @@ def test_a_draft_with_a_checkpoint_of_its_own(tmp_path, family, algorithm, live)
         _sleep(server)
         link.sync(a | draft_a)
         assert link._census() == cold
+
+
+def _in_fp8(folder, draft, target):
+    """As DeepSeek's are published: the draft's projections are in FP8 too."""
+    qrefit.save(folder, FP8, target, dialect="sglang")
+    tensors = dict(Checkpoint(target).items())
+    for name, tensor in draft.items():
+        if name.endswith(("_proj.weight", "_with_mqa.weight")) and "eh_proj" not in name:
+            quantized = qrefit.quantize(tensor, "fp8")
+            tensors |= {name: quantized.data, f"{name}_scale_inv": quantized.scale}
+    config = json.loads((folder / "config.json").read_text())
+    method = {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [128, 128]}
+    (folder / "fp8").mkdir()
+    (folder / "fp8" / "config.json").write_text(json.dumps(config | {"quantization_config": method}))
+    save_file(tensors, folder / "fp8" / "model.safetensors", {"format": "pt"})
+    return folder / "fp8"
+
+
+@pytest.mark.skipif(OLD or len(os.sched_getaffinity(0)) < 2, reason="it needs 1.0.1, and two cores")
+def test_deepseek_as_jobs_launch_it_on_hopper(tmp_path):
+    """FP8 with its draft, in DeepEP's layers. Each version is compared with a cold load of its FP8 checkpoint."""
+    flags = MTP | AS_JOBS_DO | {"ep_size": 2, "moe_a2a_backend": "deepep", "capability": (9, 0), "load_format": "auto"}
+    weights, cold = [], []
+    for seed in (0, 1):
+        own, draft = tiny_drafts.deepseek_mtp(seed, folder := tmp_path / str(seed))
+        weights.append(own | draft)
+        with (
+            launched(_in_fp8(folder, draft, tmp_path / f"export-{seed}"), folder, flags, FP8) as server,
+            qrefit.connect(server.url, api_key=servers.KEY) as link,
+        ):
+            cold.append(_contents(link))
+            for which in (0, 1) if seed else ():
+                report = link.sync(weights[which])
+                assert _contents(link) == cold[which] and max(report.bytes_by_rank) < report.bytes_sent
+            if seed:
+                with server.fault("rank-1", "draft"), pytest.raises(qrefit.SyncError, match="injected"):
+                    link.sync(weights[0])
+                assert _contents(link) == cold[1]
+    experts = "draft.model.decoder.mlp.experts.w13_weight_scale_inv"
+    assert len({rank[experts] for version in cold for rank in version}) == 4
+
+
+def _contents(link):
+    return [{name: digest for name, (_, digest) in rank.items()} for rank in link._census()]

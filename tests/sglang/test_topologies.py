@@ -32,12 +32,15 @@ TOPOLOGIES = [
 
 @contextlib.contextmanager
 def launched(checkpoint, folder, topology, recipe=RECIPE, models=None):
-    """`models` names SGLang's model files that the test environment leaves out."""
-    flags = launch_args(checkpoint, recipe, device="cpu", **{"load_format": "dummy"} | topology)
+    """`models` names SGLang's model files that the test environment leaves out. A `capability` is claimed."""
+    claimed = topology.get("capability")
+    flags = launch_args(checkpoint, recipe, device=None if claimed else "cpu", **{"load_format": "dummy"} | topology)
+    flags["device"] = "cpu"
     flags["custom_weight_loader"] = flags["custom_weight_loader"][0]
     count = topology.get("tp_size", 1) * (1 if OLD else topology.get("dp_size", 1) * topology.get("pp_size", 1))
     cores = {"SGLANG_CPU_OMP_THREADS_BIND": "|".join(map(str, sorted(os.sched_getaffinity(0))[:count]))}
     environment = cores | ({"QREFIT_TEST_MODELS": models} if models else {})
+    environment |= {"QREFIT_TEST_CAPABILITY": str(list(claimed))} if claimed else {}
     with servers.running(
         servers.stock_serve(flags.pop("model_path")), folder, environment, bool(models), **flags
     ) as server:

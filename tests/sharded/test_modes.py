@@ -9,8 +9,11 @@ import torch
 import torch.distributed as dist
 
 import qrefit
+from tests import drafts
+from tests.link.test_drafts import draft
 from tests.sharded import trainers
 from tests.sharded.trainers import LAYOUTS, connect, differences
+from tests.tiny_models import tiny_model
 from tests.trainers import engine_scales, logprobs, tokens
 
 NVFP4 = qrefit.Recipe("nvfp4", "nvfp4")
@@ -143,3 +146,20 @@ def _example(rank):
 
 def test_the_example(pool):
     assert pool.run(_example) == [[]] * 4
+
+
+def _with_drafts(rank, options):
+    live = drafts.engine(tiny_model("qwen3_moe").config, draft(0)) if rank == 0 else None
+    with connect(live, **options) as link:
+        for seed, sent, kept in ((0, 1, 1), (1, None, 1), (0, 2, 2)):
+            weights = dict(qrefit.export(tiny_model("qwen3_moe", seed), qrefit.Recipe()))
+            # The last rank alone has the draft, as the last stage of a pipeline does.
+            link.sync(weights | (draft(sent) if sent and rank == 3 else {}))
+            assert live is None or drafts.differing(live, weights | draft(kept)) == []
+        with pytest.raises(qrefit.QrefitError, match="all of the draft, or none"):
+            link.sync(weights | {"mtp.fc.weight": draft(1)["mtp.fc.weight"]})
+
+
+@pytest.mark.parametrize("options", [{}, {"delta": True}], ids=str)
+def test_a_draft_comes_from_the_ranks_that_have_it(pool, options):
+    pool.run(_with_drafts, options)

@@ -48,6 +48,8 @@ class Stage:
             self._add_layer(layer, f"{trunk}.layers.{layer.number}.")
         for each in models:
             self._add_ends(each, trunk)
+            if manifest.draft:
+                self._add_draft(each, trunk)
         if self._unplaced:
             raise self._refusal(next(iter(self._unplaced)), "qrefit does not know its place in the checkpoint")
         owners = {owner for inner in inners if (owner := vars(inner).get(OWNER)) is not None and owner.sites}
@@ -65,12 +67,12 @@ class Stage:
         ]
 
     def _tensors(self, inners: Iterable[nn.Module]) -> dict[torch.Tensor, str]:
-        """Those that need a place, with their paths. Draft layers need none, nor do towers that engines keep."""
+        """Those that need a place, with their paths. Towers and drafts that no engine is sent need none."""
         entries = self._manifest.entries
         sends_towers = any(entry.reason == naming.TOWER and not entry.frozen for entry in entries)
         tensors = {}
         for inner in inners:
-            for path, tensor in internals.stored_tensors(inner):
+            for path, tensor in internals.stored_tensors(inner, drafts=bool(self._manifest.draft)):
                 if sends_towers or naming.judge(path.partition(".")[0], ())[1] != naming.TOWER:
                     tensors[tensor] = path
         return tensors
@@ -86,6 +88,22 @@ class Stage:
         for path, names in layouts.REPLICATED.items():
             if (tensor := internals.find(layer.module, path)) is not None:
                 self._add(tensor, [prefix + name for name in names])
+
+    def _add_draft(self, model: Any, trunk: str) -> None:
+        """Checkpoints hold multi-token prediction as further layers, as DeepSeek's do, or apart, as Qwen's do."""
+        for number, path, depth, layer in internals.draft_layers(model):
+            prefix = f"{trunk}.layers.{model.config.num_layers + number}."
+            names = [prefix + name for name in ("enorm", "hnorm", "shared_head.norm", "eh_proj")]
+            if "mtp.fc.weight" in self._manifest.sources:
+                prefix = f"mtp.layers.{number}."
+                names = [f"mtp.{name}" for name in ("pre_fc_norm_embedding", "pre_fc_norm_hidden", "norm", "fc")]
+            for norm, name in zip((depth.enorm, depth.hnorm, depth.final_layernorm), names, strict=False):
+                self._add_norm(norm, [name])
+            weight, group = internals.weight_and_group(depth.eh_proj)
+            self._add(weight, [f"{names[-1]}.weight"], group)
+            self._add_layer(
+                matching.Layer(number, layer, layer.config, list(internals.linears(layer, path)), []), prefix
+            )
 
     def _add_linear(self, linear: Linear, prefix: str) -> None:
         masters, sources = linear.masters(), self._manifest.sources
@@ -188,9 +206,11 @@ class Stage:
         raise self._refusal(tensor, f"the checkpoint has no {names[0]}")
 
     def _refusal(self, tensor: torch.Tensor, cause: str) -> QrefitError:
+        path = self._paths[tensor]
+        otherwise = ", or add the draft to the recipe's `frozen`" if "mtp" in path.split(".") else ""
         return QrefitError(
-            f"Megatron's {self._paths[tensor]} cannot be read in place: {cause}. Check that the engine holds this "
-            f"model. If it does, {_STREAM}."
+            f"Megatron's {path} cannot be read in place: {cause}. Check that the engine holds this model. "
+            f"If it does, {_STREAM}{otherwise}."
         )
 
 

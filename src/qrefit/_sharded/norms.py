@@ -22,7 +22,9 @@ def zero_centred(manifest: Manifest) -> dict[int, bool | None]:
         source = manifest.sources.get(f"{path}.weight")
         if source is not None and source.pieces and len(source.shape) == 1:
             found[source.pieces[0].entry] = _passes_values_at_zero(module, source.shape[0])
-    return found
+    # transformers has no draft. Its norms are taken to be like the model's last.
+    last = found[max(found)] if found else None
+    return found | {index: last for index, entry in enumerate(manifest.entries) if entry.is_draft}
 
 
 def _passes_values_at_zero(norm: nn.Module, width: int) -> bool | None:

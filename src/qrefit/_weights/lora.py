@@ -97,8 +97,10 @@ def read_lora(weights: Any, manifest: Manifest, alpha: float | None) -> Lora:
         pairs, alpha = _of_module(weights)
     elif isinstance(weights, str | os.PathLike):
         pairs, alpha = _of_folder(Path(weights).expanduser())
-    else:
+    elif isinstance(weights, Iterable):
         pairs = weights.items() if isinstance(weights, Mapping) else weights
+    else:
+        raise QrefitError(f"An adapter is a PEFT model, its folder or its tensors, not a {type(weights).__name__}.")
     found = {(entry, member, side): tensor for entry, member, side, tensor in _factors(pairs, manifest)}
     if not found:
         raise QrefitError("These weights hold no LoRA adapter that is active and unmerged.")

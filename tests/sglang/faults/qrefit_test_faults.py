@@ -50,6 +50,24 @@ def register():
     loras.Arrivals.load = failing_load
     _plant_rebalance(worker)
     _plant_grammar()
+    if claimed := os.environ.get("QREFIT_TEST_CAPABILITY"):
+        _claim_a_gpu(tuple(json.loads(claimed)))
+
+
+def _claim_a_gpu(capability):
+    """The engine builds that GPU's layouts, and cannot generate."""
+    from qrefit.engines.sglang._plugin import hooks
+    from tests.sglang import gpu_claims
+
+    load_with = hooks._load_with
+
+    def on_a_gpu(load, original, runner):
+        if not runner.is_draft_worker:
+            gpu_claims.claim(capability)
+            gpu_claims.without_deepep()
+        load_with(load, original, runner)
+
+    hooks._load_with = on_a_gpu
 
 
 def _plant_rebalance(worker):

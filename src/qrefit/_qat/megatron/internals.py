@@ -217,10 +217,21 @@ def find(module: Any, path: str) -> Any:
     return module
 
 
-def stored_tensors(model: nn.Module) -> Iterator[tuple[str, torch.Tensor]]:
-    """The parameters and persistent buffers, without those of multi-token prediction."""
+def draft_layers(model: Any) -> Iterator[tuple[int, str, Any, Any]]:
+    """Each depth of multi-token prediction in this chunk: its index, its path, its module and the layer in that."""
+    for place, depth in enumerate(find(model, "mtp.layers") or ()):
+        key = "mtp_model_layer" if hasattr(depth, "mtp_model_layer") else "transformer_layer"
+        yield depth.layer_number - 1, f"mtp.layers.{place}.{key}", depth, getattr(depth, key)
+
+
+def weight_and_group(linear: Any) -> tuple[torch.Tensor, Any]:
+    return linear.weight, _group(linear)
+
+
+def stored_tensors(model: nn.Module, *, drafts: bool) -> Iterator[tuple[str, torch.Tensor]]:
+    """The parameters and persistent buffers. `drafts` adds those of multi-token prediction."""
     for path, module in model.named_modules():
-        if "mtp" not in path.split("."):
+        if drafts or "mtp" not in path.split("."):
             for key, tensor in (module._parameters | module._buffers).items():
                 if tensor is not None and key not in module._non_persistent_buffers_set:
                     yield _joined(path, key), tensor
