@@ -78,6 +78,7 @@ def claim(capability):
     update_config.may_get_weight_block_size = lambda *_: None  # The CPU's padding knows only square blocks.
     trtllm.reserve_trtllm_mxfp4_moe_workspace = lambda **_: None  # Scratch memory, sized by a compiled function.
     fp8_utils = sys.modules[f"{QUANTIZATION}.fp8_utils"]
+    vars(fp8_utils).setdefault("_raw_flashinfer_mm_mxfp8", None)  # Some releases name it as they choose a kernel.
     fp8_utils.scaled_fp8_quant = fp8_utils.input_to_float8
     scheme_config = sys.modules[f"{QUANTIZATION}.compressed_tensors.compressed_tensors"].CompressedTensorsConfig
     scheme_config._check_scheme_supported = lambda _, needed, error=True: needed <= 10 * capability[0] + capability[1]
@@ -85,6 +86,6 @@ def claim(capability):
 
 
 def without_deepep():
-    """Its dispatcher holds no weights, and cannot be made without its library. The layers around it are SGLang's own."""
+    """Its dispatcher holds no weights, and asks for its library. The layers around it are SGLang's own."""
     dispatchers = importlib.import_module("sglang.srt.layers.moe.token_dispatcher.deepep")
     dispatchers.use_deepep = True

@@ -12,7 +12,7 @@ from qrefit._weights import Checkpoint
 from qrefit.engines.sglang import launch_args
 from tests import stops
 from tests.sglang import servers
-from tests.sglang.harness import OLD
+from tests.sglang.harness import OLD, since
 from tests.sglang.test_server import LONG, stream
 from tests.sglang.tiny_models import DENSE, HEADS, build
 
@@ -37,7 +37,9 @@ def launched(checkpoint, folder, topology, recipe=RECIPE, models=None):
     flags = launch_args(checkpoint, recipe, device=None if claimed else "cpu", **{"load_format": "dummy"} | topology)
     flags["device"] = "cpu"
     flags["custom_weight_loader"] = flags["custom_weight_loader"][0]
-    count = topology.get("tp_size", 1) * (1 if OLD else topology.get("dp_size", 1) * topology.get("pp_size", 1))
+    count = topology.get("tp_size", 1) * topology.get("pp_size", 1)
+    if since("0.5.19") and "enable_dp_attention" not in topology:
+        count *= topology.get("dp_size", 1)
     cores = {"SGLANG_CPU_OMP_THREADS_BIND": "|".join(map(str, sorted(os.sched_getaffinity(0))[:count]))}
     environment = cores | ({"QREFIT_TEST_MODELS": models} if models else {})
     environment |= {"QREFIT_TEST_CAPABILITY": str(list(claimed))} if claimed else {}
