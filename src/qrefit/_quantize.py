@@ -9,7 +9,9 @@ from qrefit._formats import Format, QuantizedTensor, get_format
 
 
 def quantize(weight: torch.Tensor, format: str, *, scale_rule: str | None = None) -> QuantizedTensor:
-    """Quantize a matrix to `"fp8"`, `"mxfp8"`, `"mxfp4"` or `"nvfp4"`. Leading dimensions are a batch of matrices.
+    """Quantize a matrix to `"fp8"`, `"mxfp8"`, `"mxfp4"`, `"nvfp4"`, `"int4"` or `"int4_g128"`.
+
+    Leading dimensions are a batch of matrices.
 
     Raises:
         RecipeError: The format or the scale rule is unknown.

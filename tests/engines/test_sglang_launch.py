@@ -323,11 +323,25 @@ def test_a_quantized_checkpoint_takes_another_recipe_only_on_dummy_weights(launc
 )
 def test_foreign_quantization_passes_through_untouched(launch, tmp_path, foreign):
     given = {"pp_size": 2, "moe_runner_backend": "humming"}
-    assert launch(config={"quantization_config": foreign}, **given) == {"model_path": str(tmp_path), **given}
+    with pytest.warns(UserWarning, match="cannot refit it"):
+        assert launch(config={"quantization_config": foreign}, **given) == {"model_path": str(tmp_path), **given}
     given = {"json_model_override_args": json.dumps({"quantization_config": foreign})}
-    assert launch(**given) == {"model_path": str(tmp_path), **given}
-    with pytest.raises(RecipeError, match="none of qrefit's formats"):
+    with pytest.warns(UserWarning, match="cannot refit it"):
+        assert launch(**given) == {"model_path": str(tmp_path), **given}
+    with pytest.raises(RecipeError, match=r"none of qrefit's formats|has int4_g128 where fp8"):
         launch(FP8, config={"quantization_config": foreign})
+
+
+def test_int4_experts_as_kimi_ships_them(launch):
+    ignore = ["lm_head", "re:.*self_attn.*", "re:.*shared_experts.*", r"re:.*mlp\.(gate|up|gate_up|down)_proj.*"]
+    stored = compressed(4, "int", 32, ignore) | {"format": "pack-quantized"}
+    arguments = launch(Recipe(moe="int4"), config=DEEPSEEK | {"quantization_config": stored}, tp_size=8, ep_size=8)
+    assert settings(arguments).prequantized and backends(arguments) == (None, "marlin")
+    for change in ({"actorder": "group"}, {"symmetric": False}, {"group_size": 64}):
+        stored = compressed(4, "int", 32, ignore)
+        stored["config_groups"]["group_0"]["weights"] |= change
+        with pytest.raises(RecipeError, match="none of qrefit's formats"):
+            launch(Recipe(moe="int4"), config=DEEPSEEK | {"quantization_config": stored})
 
 
 def test_engine_and_manifest_compute_in_one_dtype(launch):
@@ -399,6 +413,8 @@ REFUSED = [
     (None, {"enable_hierarchical_cache": True, "hicache_storage_backend": "file"}, "hicache_storage_backend"),
     (None, {"enable_lmcache": True}, "KV cache outside"),
     (None, {"disaggregation_mode": "decode", "enable_pd_role_switch": True}, "change roles"),
+    (Recipe(moe="int4"), {"dtype": "float16"}, "BF16 scales"),
+    (Recipe(moe="int4", group_size=128), {"tp_size": 4}, "cuts int4_g128's blocks of 128"),
     (FP8, {"version": "latest"}, "such as '1.0.1'"),
     (None, {"cpu_offload_gb": 4}, "offload"),
     (None, {"weight_cache_mode": "client"}, "IPC weight cache"),
@@ -421,8 +437,17 @@ def test_an_untested_version_gets_one_warning(launch, version):
 
 def test_experts_with_adapters_get_a_kernel_that_takes_them(launch):
     assert backends(launch(FP8, enable_lora=True)) == ("deep_gemm", "triton")
-    assert backends(launch(MXFP4, lora_paths=["adapter"])) == (None, "marlin")
+    assert backends(launch(NVFP4, lora_paths=["adapter"])) == (None, "marlin")
+    with pytest.raises(RecipeError, match="cannot add LoRA to mxfp4 experts"):
+        launch(MXFP4, enable_lora=True)
     assert backends(launch(FP8, enable_lora=True, lora_target_modules=["q_proj"])) == ("deep_gemm", "deep_gemm")
+
+
+def test_older_releases_follow_moved_experts_only_through_a_dispatcher(launch):
+    assert launch(FP8, version="0.5.23", enable_eplb=True)["enable_eplb"]
+    assert launch(FP8, version="0.5.19", enable_eplb=True, moe_a2a_backend="deepep")["enable_eplb"]
+    with pytest.raises(RecipeError, match=r"DeepEP works.*enable_eplb"):
+        launch(FP8, version="0.5.19", enable_eplb=True)
 
 
 def test_a_draft_is_looked_for_before_anything_loads(launch, tmp_path):

@@ -64,7 +64,7 @@ def test_compressed_tensors_converts_the_modelopt_dialect_into_its_own():
     assert all(torch.equal(found[name].float().flatten(), expected[name].float().flatten()) for name in expected)
 
 
-@pytest.mark.parametrize("format", ["mxfp8", "mxfp4", "nvfp4"])
+@pytest.mark.parametrize("format", ["mxfp8", "mxfp4", "nvfp4", "int4", "int4_g128"])
 def test_transformers_loads_the_compressed_tensors_dialect(format, tmp_path):
     tiny_model("llama", tie_word_embeddings=True).save_pretrained(tmp_path / "source")
     qrefit.save(tmp_path / "source", Recipe(format), tmp_path / "saved")

@@ -82,7 +82,10 @@ def test_properties(name, rule, rows, blocks, seed, shift):
     format, weight = FORMATS[name], weights(2, rows, 32 * blocks, dtype=torch.float32, seed=seed)
     values = format.quantize(weight, rule).dequantize()
     assert_same_bits(format.quantize(weight[1], rule).dequantize(), values[1])
-    assert_same_bits(format.quantize(-weight * 2.0**shift, rule).dequantize(), -values * 2.0**shift)
+    mirrored = -values * 2.0**shift
+    if format.weight_only:
+        mirrored += 0.0  # Integers have one zero.
+    assert_same_bits(format.quantize(-weight * 2.0**shift, rule).dequantize(), mirrored)
     bound = {"e4m3": 1 / 8, "e2m1": 1 / 4}["e4m3" if format.element is E4M3 else "e2m1"]
     assert (values - weight).abs().max() <= bound * weight.abs().max()
 
@@ -112,9 +115,9 @@ def test_nvfp4_activations_saturate_and_vanish_outside_the_static_range():
 
 def test_names_and_rules():
     assert get_format("MXfp4") is FORMATS["mxfp4"]
-    assert [format.rule(None) for format in FORMATS.values()] == ["amax", "round_up", "even", "amax"]
+    assert [format.rule(None) for format in FORMATS.values()] == ["amax", "round_up", "even", "amax", "amax", "amax"]
     assert FORMATS["mxfp8"].rule("FLOOR") == "floor"
-    with pytest.raises(RecipeError, match="'int4' is not a number format"):
-        get_format("int4")
+    with pytest.raises(RecipeError, match="'int3' is not a number format"):
+        get_format("int3")
     with pytest.raises(RecipeError, match="nvfp4 has no scale rule 'even'"):
         FORMATS["nvfp4"].rule("even")

@@ -2,9 +2,9 @@
 
 import torch
 
-from qrefit._formats import FORMATS
+from qrefit._formats import FORMATS, families
 
-RULES = [(name, rule) for name, format in FORMATS.items() for rule in format.rules]
+RULES = [(name, rule) for name in families() for rule in FORMATS[name].rules]
 
 
 def every_value(dtype=torch.bfloat16):

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from qrefit import _kernels
-from qrefit._formats import FORMATS
+from qrefit._formats import FORMATS, families
 from qrefit._kernels import NO_FAULT, Job, new_fault_flag
 from tests.kernels.inputs import assert_same_bits, weights
 
@@ -45,7 +45,7 @@ def mixed_sources(device):
     ]
 
 
-@pytest.mark.parametrize("name", FORMATS)
+@pytest.mark.parametrize("name", families())
 def test_mixed_shapes_layouts_and_dtypes(device, name):
     format, expected, jobs = FORMATS[name], Expected(), []
     for sources in mixed_sources(device):
@@ -75,7 +75,7 @@ def test_jobs_that_name_one_slot_share_a_global_scale(device):
     assert_same_bits(out, expected.bytes)
 
 
-@pytest.mark.parametrize("name", [*FORMATS, None])
+@pytest.mark.parametrize("name", [*families(), None])
 @pytest.mark.parametrize("bad", [torch.nan, -torch.inf, 3.4e38], ids=["nan", "inf", "inf once rounded"])
 def test_the_fault_flag_names_the_first_bad_matrix(device, name, bad):
     stacks = weights(3, 4, 40, 64, dtype=torch.float32).to(device)

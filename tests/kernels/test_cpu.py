@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import qrefit
-from qrefit._formats import FORMATS
+from qrefit._formats import FORMATS, families
 from qrefit._kernels import backends
 from qrefit._kernels.cpu import compiler, launch
 from tests.kernels.inputs import assert_same_bits, assert_same_quantized, every_value_in_blocks, weights
@@ -36,7 +36,7 @@ def check(name="mxfp4", weight=None):
     assert_same_quantized(qrefit.quantize(weight, name), FORMATS[name].quantize(weight, FORMATS[name].rules[0]))
 
 
-@pytest.mark.parametrize("name", FORMATS)
+@pytest.mark.parametrize("name", families())
 def test_threads_give_the_same_bytes(three_threads, name):
     check(name, weights(3, 130, 2208))
     check(name, weights(5, 320, 288).transpose(1, 2))
@@ -85,7 +85,7 @@ def test_a_cache_that_cannot_be_written_gives_one_warning(restart, tmp_path):
 
 
 @pytest.mark.skipif("+avx2" not in compiler.FEATURES, reason="needs an x86 processor with AVX2")
-@pytest.mark.parametrize("name", FORMATS)
+@pytest.mark.parametrize("name", families())
 def test_code_for_an_older_processor_gives_the_same_bytes(restart, monkeypatch, name):
     monkeypatch.setattr(compiler, "PROCESSOR", "haswell")
     monkeypatch.setattr(compiler, "FEATURES", "")
@@ -99,7 +99,7 @@ def test_without_kernels_the_definition_serves_with_one_warning(monkeypatch):
     monkeypatch.setattr(backends, "launcher", functools.cache(backends.launcher.__wrapped__))
     monkeypatch.setattr("qrefit._kernels.plain.CHUNK_ELEMENTS", 1 << 14)
     with pytest.warns(UserWarning, match="on cpu in plain PyTorch, because the kernels cannot be loaded") as caught:
-        for name in FORMATS:
+        for name in families():
             check(name, weights(2, 300, 96))
             check(name, weights(7, 50, 96))
     assert len(caught) == 1

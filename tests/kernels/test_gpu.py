@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from qrefit import _kernels
-from qrefit._formats import FORMATS
+from qrefit._formats import FORMATS, families
 from qrefit._kernels import NO_FAULT, Job, new_fault_flag
 from tests.kernels.inputs import RULES, assert_same_bits, assert_same_quantized, every_value_in_blocks, weights
 
@@ -17,7 +17,7 @@ def test_the_definition_gives_the_same_bits_on_both_devices(name, rule):
     assert_same_quantized(FORMATS[name].quantize(weight.cuda(), rule), FORMATS[name].quantize(weight, rule))
 
 
-@pytest.mark.parametrize("name", FORMATS)
+@pytest.mark.parametrize("name", families())
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
 def test_many_random_values(name, dtype):
     format, generator = FORMATS[name], torch.Generator("cuda").manual_seed(0)
@@ -28,7 +28,7 @@ def test_many_random_values(name, dtype):
     assert torch.equal(actual.scale.view(torch.uint8), expected.scale.view(torch.uint8))
 
 
-@pytest.mark.parametrize("name", FORMATS)
+@pytest.mark.parametrize("name", families())
 @pytest.mark.parametrize("shape", [(1, 2**19 + 128, 8192), (130, 4096, 8192)], ids=["one matrix", "a stack"])
 def test_offsets_past_32_bits(name, shape):
     if torch.cuda.mem_get_info()[0] < 24 * 2**30:
@@ -50,7 +50,7 @@ def test_offsets_past_32_bits(name, shape):
     torch.cuda.empty_cache()
 
 
-@pytest.mark.parametrize("name", FORMATS)
+@pytest.mark.parametrize("name", families())
 def test_a_cuda_graph_replays_on_new_values(name):
     format, scale = FORMATS[name], torch.tensor(0.01, device="cuda")
     weight, new = weights(2, 130, 256).cuda(), weights(2, 130, 256, seed=1)
@@ -93,7 +93,7 @@ def test_tables_survive_a_busy_device_without_waiting_for_it():
     assert int(fault) == NO_FAULT
 
 
-@pytest.mark.parametrize("name", FORMATS)
+@pytest.mark.parametrize("name", families())
 def test_a_bucket_of_mixed_shapes_is_one_launch(name, monkeypatch):
     from qrefit._kernels.gpu import launch
 

@@ -6,7 +6,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from qrefit import QrefitError, QuantizedTensor, _kernels
-from qrefit._formats import FORMATS
+from qrefit._formats import FORMATS, families
 from tests.kernels.inputs import (
     RULES,
     assert_same_bits,
@@ -42,12 +42,19 @@ def check(weight, name, rule=None):
     assert_same_bits(_kernels.fake_quantize(weight, format, rule), values)
 
 
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+def test_groups_of_128(device, dtype):
+    weight = weights(2, 40, 384, dtype=dtype).to(device)
+    for view in (weight, weight[:, 1:, 128:], weight.mT.contiguous().mT):
+        check(view, "int4_g128")
+
+
 @pytest.mark.parametrize(("name", "rule"), RULES)
 def test_every_bfloat16_value(device, name, rule):
     check(every_value_in_blocks().to(device), name, rule)
 
 
-@pytest.mark.parametrize("name", FORMATS)
+@pytest.mark.parametrize("name", families())
 def test_every_float16_value(device, name):
     check(every_value(torch.float16).view(-1, 256).to(device), name)
 
@@ -89,19 +96,19 @@ def test_ragged_fp8_edges(device, shape):
 
 
 @pytest.mark.parametrize("view", VIEWS)
-@pytest.mark.parametrize("name", FORMATS)
+@pytest.mark.parametrize("name", families())
 def test_strided_input(device, name, view):
     check(VIEWS[view](weights(2, 160, 192).to(device)), name)
 
 
-@pytest.mark.parametrize("name", FORMATS)
+@pytest.mark.parametrize("name", families())
 @settings(max_examples=12, deadline=None, derandomize=True, database=None, suppress_health_check=list(HealthCheck))
 @given(count=st.integers(1, 3), rows=st.integers(1, 140), blocks=st.integers(1, 9), seed=st.integers(0, 2**16))
 def test_any_shape(device, name, count, rows, blocks, seed):
     check(weights(count, rows, 32 * blocks, seed=seed).to(device), name)
 
 
-@pytest.mark.parametrize("name", FORMATS)
+@pytest.mark.parametrize("name", families())
 def test_a_master_weight_is_rounded_first(device, name):
     format, master = FORMATS[name], weights(2, 40, 64, dtype=torch.float32)
     expected = format.quantize(master.bfloat16(), format.rules[0]).dequantize(torch.bfloat16)
@@ -117,7 +124,7 @@ def test_a_given_amax_sets_the_global_scale(device, amax):
 
 
 @pytest.mark.parametrize("bad", [torch.nan, torch.inf, -torch.inf])
-@pytest.mark.parametrize("name", FORMATS)
+@pytest.mark.parametrize("name", families())
 def test_values_that_are_not_finite_are_found_or_stay_visible(device, name, bad):
     format, weight = FORMATS[name], weights(3, 130, 160)
     weight[1, 129, 7] = bad
@@ -128,13 +135,14 @@ def test_values_that_are_not_finite_are_found_or_stay_visible(device, name, bad)
     assert_same_bits(values, format.fake_quantize(weight, format.rules[0]).bfloat16())
 
 
-@pytest.mark.parametrize("name", FORMATS)
+@pytest.mark.parametrize("name", families())
 def test_every_code_is_decoded(device, name):
     format = FORMATS[name]
     data = torch.arange(256, dtype=torch.uint8).repeat(255, 1).view(format.data_dtype)
     shape = format.scale_shape(255, 256 * format.element.per_byte)
     codes = torch.arange(shape[0], dtype=torch.uint8)[:, None].expand(shape)
-    scale = codes + 0.3 if name == "fp8" else codes.contiguous().view(format.scale_dtype)
+    is_byte = format.scale_dtype.itemsize == 1
+    scale = codes.contiguous().view(format.scale_dtype) if is_byte else (codes + 0.3).to(format.scale_dtype)
     outer = torch.tensor(0.37) if format.has_global else None
     moved = QuantizedTensor(name, data.to(device), scale.to(device), outer)
     assert_same_bits(_kernels.dequantize(moved), QuantizedTensor(name, data, scale, outer).dequantize())

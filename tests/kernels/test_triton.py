@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from qrefit._formats import FORMATS
+from qrefit._formats import FORMATS, families
 from qrefit._kernels.jobs import weight_step
 
 triton = pytest.importorskip("triton")
@@ -32,7 +32,7 @@ def test_the_interpreter_gives_the_definitions_bytes():
     assert result.returncode == 0, result.stdout[-4000:] + result.stderr[-2000:]
 
 
-@pytest.mark.parametrize(("name", "capability"), [*((name, 90) for name in FORMATS), ("nvfp4", 80), ("mxfp8", 100)])
+@pytest.mark.parametrize(("name", "capability"), [*((name, 90) for name in families()), ("nvfp4", 80), ("mxfp8", 100)])
 def test_compiled_kernels_load_wide_and_round_exactly(name, capability):
     from triton.backends.compiler import GPUTarget
     from triton.compiler import ASTSource

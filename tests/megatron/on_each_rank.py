@@ -20,7 +20,7 @@ import qrefit
 from qrefit import QrefitError, Recipe, RecipeError
 from tests.megatron.bridge import build, checkpoint, exported, load
 
-FORMATS = ("fp8", "mxfp8", "mxfp4", "nvfp4")
+FORMATS = ("fp8", "mxfp8", "mxfp4", "nvfp4", "int4")
 TOKENS = torch.randint(256, (1, 16), generator=torch.Generator().manual_seed(0))
 # Two query groups on each rank, with heads of half a block: q, k and v are interleaved within FP8's blocks.
 HEADS = {"num_attention_heads": 8, "num_key_value_heads": 4, "num_hidden_layers": 1}

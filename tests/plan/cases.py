@@ -8,13 +8,13 @@ import torch
 from hypothesis import strategies as st
 
 from qrefit import Recipe
-from qrefit._formats import FORMATS
+from qrefit._formats import FORMATS, families
 from qrefit._manifest import Manifest
 from qrefit._manifest.entry import Entry
 from qrefit._plan.boxes import block_of
 from qrefit._sharded.ranks import Ranks
 
-ALL_FORMATS = [*FORMATS, None]
+ALL_FORMATS = [*families(), None]
 BUCKET_BYTES = st.sampled_from([1, 20_000, 150_000, 1 << 22])
 
 

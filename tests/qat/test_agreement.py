@@ -9,7 +9,7 @@ from qrefit import EmbeddedEngine, Recipe
 from tests.tiny_models import FAMILIES, tiny_model
 from tests.trainers import logprobs, tokens
 
-FORMATS = ("fp8", "mxfp8", "mxfp4", "nvfp4")
+FORMATS = ("fp8", "mxfp8", "mxfp4", "nvfp4", "int4")
 
 
 def assert_agrees(model, folder, recipe, device="cpu"):

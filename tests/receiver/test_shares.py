@@ -11,7 +11,7 @@ from torch import nn
 
 import qrefit
 from qrefit._dialects import members
-from qrefit._formats import FORMATS
+from qrefit._formats import FORMATS, families
 from qrefit._manifest import Entry, Manifest
 from qrefit._plan.boxes import (
     Parcel,
@@ -35,7 +35,7 @@ from tests.live import differing, live_bytes
 EXPERTS, ROWS, COLS = 6, 512, 384
 ALL = ((0, EXPERTS),), ((0, ROWS),), ((0, COLS),)
 CPU = torch.device("cpu")
-EVERY_FORMAT = pytest.mark.parametrize("format", [None, *FORMATS])
+EVERY_FORMAT = pytest.mark.parametrize("format", [None, *families()])
 
 
 class Whole(nn.Module):

@@ -1,11 +1,12 @@
 """Makes SGLang on a CPU believe that it has a GPU, so that its real post-processing builds that GPU's layouts.
 
-No kernel runs. FlashInfer's permutations are its own code, read from its wheel. Three compiled steps are replaced by
-SGLang's plain PyTorch equivalents: DeepGEMM's scale packing, FlashInfer's scale interleave, and per-tensor FP8.
+No kernel runs. FlashInfer's permutations are its own code, read from its wheel. Four compiled steps are replaced by
+SGLang's plain ones: DeepGEMM's scale packing, FlashInfer's scale interleave, Marlin's repack, and per-tensor FP8.
 """
 
 import importlib
 import sys
+from types import SimpleNamespace
 
 import torch
 
@@ -35,6 +36,13 @@ def deep_gemm_functions():
         "get_mn_major_tma_aligned_packed_ue8m0_tensor": pack,
         "transform_sf_into_required_layout": lambda scales, **_: pack(scales),
     }
+
+
+def marlin_repack(packed, perm, size_k, size_n, num_bits):
+    from sglang.test.test_marlin_utils import get_weight_perm, marlin_weights
+
+    codes = (packed[:, None] >> 4 * torch.arange(8)[:, None]) & 15
+    return marlin_weights(codes.flatten(0, 1), size_k, size_n, 4, get_weight_perm(4))
 
 
 def claim(capability):
@@ -78,10 +86,14 @@ def claim(capability):
     update_config.may_get_weight_block_size = lambda *_: None  # The CPU's padding knows only square blocks.
     trtllm.reserve_trtllm_mxfp4_moe_workspace = lambda **_: None  # Scratch memory, sized by a compiled function.
     fp8_utils = sys.modules[f"{QUANTIZATION}.fp8_utils"]
-    vars(fp8_utils).setdefault("_raw_flashinfer_mm_mxfp8", None)  # Some releases name it as they choose a kernel.
+    # Some releases ask this as they choose a kernel.
+    vars(fp8_utils).setdefault("_raw_flashinfer_mm_mxfp8", SimpleNamespace(is_backend_supported=lambda *_: False))
     fp8_utils.scaled_fp8_quant = fp8_utils.input_to_float8
     scheme_config = sys.modules[f"{QUANTIZATION}.compressed_tensors.compressed_tensors"].CompressedTensorsConfig
     scheme_config._check_scheme_supported = lambda _, needed, error=True: needed <= 10 * capability[0] + capability[1]
+    for name, module in list(sys.modules.items()):
+        if name.startswith("sglang.srt.") and name.endswith(("gptq", "gptq_kernels", "wNa16", "wNa16_moe")):
+            vars(module).update(gptq_marlin_repack=marlin_repack, marlin_make_workspace=lambda *_: torch.zeros(8).int())
     torch.Tensor.cuda = lambda self, *_, **__: self
 
 

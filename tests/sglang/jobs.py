@@ -7,6 +7,7 @@ as often as a cold load's. `cpu` is the same on a launch that a CPU can run. Ran
 
 import argparse
 import contextlib
+import itertools
 import tempfile
 import threading
 from collections import Counter
@@ -31,6 +32,7 @@ JOBS = {
     "cpu": (qrefit.Recipe(moe="mxfp4", activations=False), {"device": "cpu"}),
 }
 TOKENS = 16
+PROMPTS = 16  # So that caches keep taking new entries.
 
 
 def checkpoint(seed, folder):
@@ -64,13 +66,15 @@ class Answers:
 
     def __init__(self, server):
         self._server, self.over, self._found = server, threading.Event(), Counter()
+        self._asked = itertools.count()
 
     def ask(self):
-        reply = self._server.generate(TOKENS)
+        prompt = (*servers.PROMPT, 3 + next(self._asked) % PROMPTS)
+        reply = self._server.generate(TOKENS, input_ids=prompt)
         assert reply.ok, reply.text
         info = reply.json()["meta_info"]
         values, tokens, _ = zip(*info["output_token_logprobs"], strict=True)
-        self._found[int(info["weight_version"]) % 2, values, tokens] += 1
+        self._found[int(info["weight_version"]) % 2, values, (*prompt, *tokens)] += 1
         return int(info["weight_version"])
 
     def run(self):
@@ -81,7 +85,7 @@ class Answers:
         """Their number, and the largest distance of a token from its version's. Any other version's is far larger."""
         largest = 0.0
         for which, values, tokens in self._found:
-            scores = (each.logprobs([[*servers.PROMPT, *tokens]])[0][-TOKENS:].float() for each in references)
+            scores = (each.logprobs([list(tokens)])[0][-TOKENS:].float() for each in references)
             gaps = [(each - torch.tensor(values)).abs() for each in scores]
             assert gaps[which].max() < gaps[1 - which].mean() / 2, (which, gaps)
             largest = max(largest, float(gaps[which].max()))
@@ -113,6 +117,9 @@ def run(name, root, syncs):
             figures[f"growth of {kind}"] = growth = max(late[kind] - early[kind] for early, late in pairs)
             assert growth < 64 << 20, (kind, growth)
         assert link.verify(weights[syncs % 2]) == []
+        if name == "eplb":
+            figures["rebalances"] = server.log.read_text().count("rebalance end")
+            assert figures["rebalances"] > 2, figures
         with server.fault(f"rank-{flags.get('tp_size', 1) - 1}"), contextlib.suppress(qrefit.SyncError):
             link.sync(weights[1 - syncs % 2])
         assert answers.ask() == syncs and link.verify(weights[syncs % 2]) == []

@@ -9,6 +9,7 @@ import torch
 import qrefit
 from qrefit._transaction.rank import _describe
 from qrefit._weights import Checkpoint
+from qrefit.engines.sglang._target import is_since
 from tests.sglang import servers
 from tests.sglang.test_topologies import launched
 
@@ -29,6 +30,7 @@ def _slots(link, weights):
     return found
 
 
+@pytest.mark.skipif(not is_since(None, "0.5.23"), reason="earlier releases need a dispatcher, which needs GPUs")
 def test_syncs_follow_the_experts(checkpoints, tmp_path):
     folders = checkpoints("qwen3_moe")
     a, b = (dict(Checkpoint(folder).items()) for folder in folders)

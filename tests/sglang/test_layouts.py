@@ -47,6 +47,8 @@ BOTH = {
     ),
     "nvfp4-cutlass": Case("qwen3_moe", NVFP4, BLACKWELL, "w13_blockscale_swizzled float8", moe=CUTLASS),
     "nvfp4-trtllm": Case("qwen3_moe", Recipe(moe="nvfp4"), BLACKWELL, "g1_scale_c", moe=TRTLLM),
+    "int4-marlin": Case("qwen3_moe", Recipe("int4", "int4"), HOPPER, "w13_weight_packed int32"),
+    "deepseek-int4": Case("deepseek_v3", Recipe(moe="int4", group_size=128), HOPPER, "w2_weight_scale bfloat16"),
     "qwen3.5-bf16": Case("qwen3_5_moe", Recipe(frozen=["visual"]), None, "w13_weight bfloat16"),
     "qwen3.5-fp8": Case("qwen3_5_moe", Recipe("fp8", "fp8", **HYBRID), HOPPER, "in_proj_qkvz.weight float8"),
     "qwen3.5-mxfp8": Case("qwen3_5_moe", Recipe("mxfp8", "mxfp8", **HYBRID), BLACKWELL, "in_proj_ba.weight bfloat16"),
@@ -58,6 +60,7 @@ BOTH = {
     "granite-fp8": Case("granite_moe", FP8, HOPPER, "w13_weight float8"),
 }
 NEW = {
+    "int4-triton": Case("qwen3_moe", Recipe(moe="int4"), BLACKWELL, "w13_weight_packed uint8"),
     "mxfp8-deepgemm": Case("qwen3_moe", MXFP8, BLACKWELL, "weight_scale_inv_deepgemm int32"),
     "mxfp4-deepgemm": Case("qwen3_moe", Recipe(moe="mxfp4"), BLACKWELL, "w13_weight_scale int32"),
     "qwen3.5-mxfp4": Case("qwen3_5_moe", Recipe(moe="mxfp4", **HYBRID), BLACKWELL, "w13_weight_scale int32"),
@@ -73,9 +76,9 @@ def live(model):
 
 
 def contents(model):
-    return {
-        name: (str(t.dtype).removeprefix("torch."), t.shape, t.stride(), as_bytes(t)) for name, t in live(model).items()
-    }
+    """Triton's INT4 experts keep `g_idx` tensors that nothing writes or reads."""
+    kept = {name: tensor for name, tensor in live(model).items() if "g_idx" not in name}
+    return {name: (str(t.dtype).removeprefix("torch."), t.shape, t.stride(), as_bytes(t)) for name, t in kept.items()}
 
 
 def as_bytes(tensor):
@@ -163,6 +166,25 @@ def test_a_compressed_tensors_checkpoint_starts_like_its_bf16_origin(name, run, 
     qrefit.save(str(origin), case.recipe, tmp_path / "stored", dialect="compressed-tensors")
     stored = run(start, engine_arguments(tmp_path / "stored", case._replace(recipe=None)), case.capability)
     assert not differing(stored, run(start, engine_arguments(origin, case), case.capability))
+
+
+def notices_and_plans(arguments, capability):
+    _, engine = in_process.load_engine(arguments, capability)
+    engine.receiver.learn()
+    layer = engine.receiver._layers["model.layers.1"]
+    return engine.receiver.notices.take(), sorted(layer.plan.left), sorted(layer.shortcuts)
+
+
+def test_int4_experts_take_no_loop_of_the_engines(run, checkpoints):
+    arguments = engine_arguments(checkpoints("qwen3_moe")[0], CASES["int4-marlin"]._replace(recipe=Recipe(moe="int4")))
+    assert run(notices_and_plans, arguments, HOPPER) == ([], [], ["model.layers.1.mlp.experts"])
+
+
+def test_a_checkpoint_in_int4_starts_like_its_bf16_origin(run, checkpoints, tmp_path):
+    case, (origin, _) = CASES["int4-marlin"], checkpoints("qwen3_moe")
+    qrefit.save(str(origin), case.recipe, tmp_path / "stored")
+    stored = run(start, engine_arguments(tmp_path / "stored", case), HOPPER)
+    assert not differing(stored, run(start, engine_arguments(origin, case), HOPPER))
 
 
 def test_overrides_reach_the_engines_manifest(run, checkpoints):

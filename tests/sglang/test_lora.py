@@ -114,6 +114,22 @@ def test_a_request_that_runs_keeps_its_adapter(server, link):
     assert swaps > 6 and all(sum(request.result()) == 1 for request in requests)
 
 
+def test_requests_for_several_samples_keep_their_adapter(server, link):
+    models = [adapted(0, 1), adapted(0, 2)]
+    sync_base(link, models[0])
+    link.sync_lora(models[0], "policy")
+    sampling = {"temperature": 0, "max_new_tokens": LONG // 6, "ignore_eos": True, "n": 2}
+    with ThreadPoolExecutor(1) as pool:
+        request = pool.submit(server.generate, lora_path="policy", sampling_params=sampling)
+        while not request.done():
+            link.sync_lora(models[1], "policy")
+    first, second = (each["output_ids"] for each in request.result().json())
+    assert first == second and len(first) == LONG // 6
+    for model in models:
+        link.sync_lora(model, "policy")
+    assert served(server, "policy") == logprobs(models[1])
+
+
 @pytest.mark.parametrize(
     ("options", "cause"),
     [({"r": 16}, "max-lora-rank"), ({"targets": ["o_proj"]}, "lora-target-modules"), ({}, "On rank .*injected")],

@@ -16,7 +16,7 @@ from tests.sharded import trainers
 from tests.sharded.trainers import LAYOUTS, connect, differences
 from tests.tiny_models import tiny_model
 
-FORMATS = ("fp8", "mxfp8", "mxfp4", "nvfp4")
+FORMATS = ("fp8", "mxfp8", "mxfp4", "nvfp4", "int4")
 RECIPE = qrefit.Recipe("fp8", "nvfp4")
 
 

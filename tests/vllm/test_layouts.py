@@ -29,6 +29,7 @@ CASES = {
     "mixed-w4a4": Case(Recipe("mxfp8", "mxfp4", activations=False), "CutlassExpertsMxfp4"),
     "mxfp8": Case(Recipe("mxfp8", "mxfp8"), "TrtLlmFp8ExpertsModular"),
     "nvfp4": Case(Recipe("nvfp4", "nvfp4"), "FlashInferCuteDslNvFp4LinearKernel TrtLlmNvFp4ExpertsModular"),
+    "int4": Case(Recipe("int4", "int4"), "MarlinLinearKernel"),
     "fp8": Case(Recipe("fp8", "fp8"), "TritonExperts", "triton", "triton"),
     "bf16": Case(Recipe(), "TritonExperts", moe="triton"),
 }

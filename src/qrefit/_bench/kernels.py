@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import torch
 
-from qrefit._formats import FORMATS, Format
+from qrefit._formats import FORMATS, Format, families
 from qrefit._kernels import Job, new_fault_flag, quantize_into
 
 
@@ -102,7 +102,7 @@ def bucket_call(workload: Workload, matrices: list[torch.Tensor], format: Format
 
 
 def measure_kernels(
-    device: torch.device, workloads: Iterable[Workload] | None = None, formats: Iterable[str] = tuple(FORMATS)
+    device: torch.device, workloads: Iterable[Workload] | None = None, formats: Iterable[str] = tuple(families())
 ) -> Iterator[KernelResult]:
     """Time each format on each workload, beside a copy of as many bytes."""
     names = list(formats)

@@ -85,5 +85,5 @@ class Shape:
 
 
 def usual_recipe(format: str) -> Recipe:
-    """FP8 formats for all projections, FP4 formats for the experts alone."""
+    """FP8 formats for all projections, 4-bit formats for the experts alone."""
     return Recipe(linear=format if "fp8" in format else None, moe=format)

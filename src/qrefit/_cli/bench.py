@@ -80,9 +80,9 @@ def bench(
     """Time the kernels, whole syncs into the embedded engine, their growth with the model, and deltas."""
     import torch
 
-    from qrefit._formats import FORMATS, get_format
+    from qrefit._formats import families, get_format
 
-    formats = [get_format(name).name for name in format or FORMATS]
+    formats = [get_format(name).name for name in format or families()]
     device = torch.device("cuda", 0) if torch.cuda.is_available() and not cpu else torch.device("cpu")
     name = torch.cuda.get_device_name(device) if device.type == "cuda" else f"CPU, {torch.get_num_threads()} thread(s)"
     results: dict[str, Any] = {"device": name, "torch": torch.__version__}

@@ -18,7 +18,7 @@ def _option(name: str, metavar: str, help: str) -> Any:
     return typer.Option(name, metavar=metavar, help=help, rich_help_panel="Recipe", show_default=False)
 
 
-_FORMATS = "fp8, mxfp8, mxfp4, nvfp4 or none"
+_FORMATS = "fp8, mxfp8, mxfp4, nvfp4, int4, int4_g128 or none"
 
 Model = Annotated[str, typer.Argument(metavar="MODEL", help="A checkpoint's folder, or a hub id.", show_default=False)]
 RecipeFile = Annotated[Path | None, _option("--recipe", "FILE", "A recipe or verl YAML file. Options override it.")]

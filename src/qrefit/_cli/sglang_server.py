@@ -22,11 +22,9 @@ def serve(arguments: Mapping[str, Any]) -> None:
     arguments = {"host": "127.0.0.1", **arguments}
     refittable = LOADER in (arguments.get("custom_weight_loader") or ())
     checkpoint = None
-    if not refittable:
-        logger.warning("This quantization is none of qrefit's formats: SGLang serves it, and qrefit cannot refit it.")
-    elif arguments.get("use_ray"):
+    if refittable and arguments.get("use_ray"):
         raise RecipeError("qrefit serve starts SGLang's HTTP server. Leave out --use-ray.")
-    elif arguments.get("load_format") == "dummy":
+    if refittable and arguments.get("load_format") == "dummy":
         checkpoint = Checkpoint(arguments["model_path"], arguments.get("revision"))
 
     from sglang.srt.plugins import load_plugins

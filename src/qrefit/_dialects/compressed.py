@@ -5,6 +5,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+import torch
+
 from qrefit._dialects.dialect import Dialect, Layers, Spelling, Tensors
 from qrefit._dialects.native import only_native
 from qrefit._formats import FORMATS
@@ -22,12 +24,17 @@ def _scheme(format: str | None) -> Scheme:
 
 
 def _tensors(entry: Entry, parts: Tensors) -> Tensors:
-    tensors = {_scheme(entry.format).weight_name: parts["data"], "weight_scale": parts["scale"]}
+    scheme, data = _scheme(entry.format), parts["data"]
+    tensors = {scheme.weight_name: data.view(torch.int32) if scheme.in_words else data, "weight_scale": parts["scale"]}
     if "global_scale" in parts:
         tensors["weight_global_scale"] = parts["global_scale"].reciprocal().unsqueeze(-1)
         if entry.activations:
             tensors["input_global_scale"] = parts["input_scale"].reciprocal().unsqueeze(-1)
     return tensors
+
+
+def _notes(entry: Entry) -> Tensors:
+    return {"weight_shape": torch.tensor(entry.shape, device="cpu")} if _scheme(entry.format).in_words else {}
 
 
 def _group(format: str, target: str, activations: bool) -> dict[str, Any]:
@@ -74,7 +81,7 @@ def _block_config(layers: Layers) -> dict[str, Any]:
     return _grouped_config([group], layers)
 
 
-COMPRESSED = Spelling(_tensors, _config, mixes=True)
+COMPRESSED = Spelling(_tensors, _config, _notes, mixes=True)
 # FP8 codes, with a float32 scale for each block.
 BLOCKS = Spelling(_block_tensors, _block_config)
 

@@ -26,6 +26,8 @@ class Spelling(NamedTuple):
 
     tensors: Callable[[Entry, Tensors], Tensors]  # The entry's parts, by their names within its module.
     config: Callable[[Layers], dict[str, Any]]
+    # What a checkpoint holds beside them, and no engine reads.
+    notes: Callable[[Entry], Tensors] = lambda entry: {}
     mixes: bool = False  # Whether one configuration can give dense layers and experts different formats.
 
 
@@ -72,6 +74,12 @@ class Dialect:
             return {entry.name: parts["data"]}
         module = entry.name.removesuffix("weight")
         return {module + leaf: stack for leaf, stack in self.spelling(entry.format).tensors(entry, parts).items()}
+
+    def stored(self, entry: Entry, parts: Tensors) -> Tensors:
+        """As `spell`, with all that a checkpoint holds."""
+        notes = self.spelling(entry.format).notes(entry) if entry.format else {}
+        module, count = entry.name.removesuffix("weight"), len(parts["data"])
+        return self.spell(entry, parts) | {module + leaf: each.expand(count, -1) for leaf, each in notes.items()}
 
     def spell_part(self, entry: Entry, part: str, stack: torch.Tensor) -> Tensors:
         """The same for one part. Empty if the dialect leaves that part out."""

@@ -8,6 +8,7 @@ import torch
 from qrefit._formats import FORMATS, Format
 from qrefit._recipe import Patterns, Recipe
 
+_SHUFFLED = ("group", "dynamic", True)
 _PROBES = {
     "linear": ("model.layers.0.self_attn.q_proj", "model.layers.0.self_attn.o_proj", "model.layers.0.mlp.down_proj"),
     "moe": ("model.layers.0.mlp.experts.0.gate_proj", "model.layers.0.block_sparse_moe.experts.0.w1"),
@@ -61,7 +62,8 @@ def _with_native_block(block: Any) -> str | None:
 
 def _group_format(group: Any) -> str | None:
     weights = group.get("weights") if isinstance(group, Mapping) else None
-    if not isinstance(weights, Mapping) or not weights.get("symmetric", True):
+    # With the order `group`, a matrix's columns are stored shuffled.
+    if not isinstance(weights, Mapping) or not weights.get("symmetric", True) or weights.get("actorder") in _SHUFFLED:
         return None
     if (inputs := group.get("input_activations")) and inputs.get("type") != "float":
         return None
@@ -72,7 +74,7 @@ def _group_format(group: Any) -> str | None:
         format = FORMATS.get(_with_native_block(block) or "")
     else:
         format = next((each for each in FORMATS.values() if _described(each) == stated), None)
-    if format is None:
+    if format is None or (inputs and format.weight_only):
         return None
     # Groups of 32 with floating-point scales are not MX.
     is_mx = format.scale_dtype == torch.uint8
@@ -93,7 +95,7 @@ def _compressed(config: Mapping[str, Any]) -> Recipe | None:
     by_class = None
     for group in groups.values():
         format = _group_format(group)
-        if format is None:
+        if format is None or not _is_packed(format, group.get("format") or config.get("format")):
             return None
         for target in group.get("targets") or ():
             if target == "Linear":
@@ -106,7 +108,15 @@ def _compressed(config: Mapping[str, Any]) -> Recipe | None:
                     return None
     activations = any(group.get("input_activations") for group in groups.values())
     linear, moe = (by_name.get(setting, by_class) for setting in _PROBES)
-    return Recipe(linear, moe, _ignored(config), activations=activations) if linear or moe else None
+    if not (linear or moe) or (linear and moe and linear != moe and FORMATS[linear].family == FORMATS[moe].family):
+        return None
+    return Recipe(linear, moe, _ignored(config), activations=activations)
+
+
+def _is_packed(format: str, storage: Any) -> bool:
+    """Integers may also be stored one to a byte, or in a kernel's layout."""
+    scheme = FORMATS[format].scheme
+    return scheme is None or not scheme.in_words or storage in (None, scheme.storage)
 
 
 def _names_experts(target: str) -> bool:

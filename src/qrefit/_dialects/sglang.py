@@ -8,6 +8,7 @@ from qrefit._dialects.compressed import BLOCKS, COMPRESSED
 from qrefit._dialects.dialect import Dialect, Layers, Spelling, Tensors
 from qrefit._dialects.modelopt import MODELOPT
 from qrefit._dialects.native import NATIVE
+from qrefit._formats import FORMATS
 from qrefit._formats.elements import power_of_two
 from qrefit._manifest import Entry, Manifest
 
@@ -59,4 +60,5 @@ class SGLangDialect(Dialect):
         eight_bits = {"fp8": NATIVE, "mxfp8": _MXFP8_AS_FP8 if self.mxfp8_as_fp8 else NATIVE}
         if self.compressed:
             eight_bits = {"fp8": BLOCKS, "mxfp8": _MXFP8_AS_BLOCKS}
-        return eight_bits | {"mxfp4": _MXFP4, "nvfp4": MODELOPT}
+        integers = {name: COMPRESSED._replace(mixes=False) for name, each in FORMATS.items() if each.family == "int4"}
+        return eight_bits | {"mxfp4": _MXFP4, "nvfp4": MODELOPT} | integers

@@ -144,7 +144,8 @@ def _layout(manifest: Manifest, dialect: Dialect, stacks: Iterable[str]) -> Iter
             yield from filter(None, [restacked[index]])
             continue
         # Spelling no members at all shows each tensor's name, dtype and shape.
-        empty = dialect.spell(entry, {part.name: torch.empty(0, *part.shape, dtype=part.dtype) for part in entry.parts})
+        nothing = {part.name: torch.empty(0, *part.shape, dtype=part.dtype) for part in entry.parts}
+        empty = dialect.stored(entry, nothing)
         for member in range(entry.count):
             for name, stack in empty.items():
                 yield Stored(name.replace(EXPERT, str(member)), stack.dtype, tuple(stack.shape[1:]))

@@ -115,6 +115,6 @@ def _spelled(runs: Sequence[_Run], dialect: Dialect, input_scales: Scales) -> It
     encoder.write(buffer, work)
     encoder.check()
     for (entry, first, values), each in zip(runs, work, strict=True):
-        stacks = dialect.spell(replace(entry, count=len(values)), entry.views(buffer, each.offset, len(values)))
+        stacks = dialect.stored(replace(entry, count=len(values)), entry.views(buffer, each.offset, len(values)))
         for name, tensor in members(stacks, first):
             yield name, tensor.to(values.device, copy=True, memory_format=torch.contiguous_format)

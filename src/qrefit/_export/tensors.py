@@ -98,7 +98,7 @@ def checkpoint_tensors(manifest: Manifest, weights: Any, dialect: Dialect, scale
         weights = named._replace(items=_set_extras_aside(manifest, named.items, extras))
     handover = Handover(weights, scales=dict(scales))
     for entry, first, parts in quantized_runs(manifest, handover, bucket_bytes=BUCKET_BYTES):
-        yield from members(dialect.spell(entry, parts), first)
+        yield from members(dialect.stored(entry, parts), first)
         while extras:
             yield extras.pop(0)
     if isinstance(weights, Mapping):

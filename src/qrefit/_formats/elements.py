@@ -32,7 +32,7 @@ def _decode_e2m1(data: torch.Tensor) -> torch.Tensor:
 
 @dataclass(frozen=True)
 class Element:
-    """A small floating-point type, and how float32 values along the last dimension are stored in it."""
+    """A small number type, and how float32 values along the last dimension are stored in it."""
 
     dtype: torch.dtype
     per_byte: int

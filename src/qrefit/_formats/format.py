@@ -45,6 +45,7 @@ class Scheme:
     weight_name: str
     weights: Mapping[str, Any]
     activations: Mapping[str, Any] | None
+    in_words: bool = False  # The codes are stored as int32, beside a `weight_shape`.
 
 
 @dataclass(frozen=True)
@@ -62,6 +63,13 @@ class Format(ABC):
     on_block_fp8_kernels: bool = False  # Whether those can serve it. They give activations float32 scales.
     scheme: Scheme | None = None
     spellings: tuple[str, ...] = ()  # Its other spellings in checkpoints: `native`, `modelopt`.
+    weight_only: bool = False  # Whether every kernel for it leaves activations alone.
+    variant_of: str | None = None  # For formats that differ only in their blocks' width, the name that all go by.
+
+    @property
+    def family(self) -> str:
+        """Its name in a recipe, whose `group_size` tells variants apart."""
+        return self.variant_of or self.name
 
     @property
     def data_dtype(self) -> torch.dtype:
@@ -111,6 +119,10 @@ class Format(ABC):
 
 # By name. The package's `__init__` lists them.
 FORMATS: dict[str, Format] = {}
+
+
+def families() -> list[str]:
+    return list(dict.fromkeys(format.family for format in FORMATS.values()))
 
 
 def get_format(name: str) -> Format:

@@ -57,7 +57,8 @@ def weight_step(op: Op, dtype: torch.dtype, format: str, rule: str = "amax") -> 
     definition = FORMATS[format]
     height, width = definition.block
     carry = -1 if rule == "amax" else definition.element.carry(rule)
-    return Step(op, dtype, format, width if height == 1 else 0, carry, 127 - int(math.log2(multiplier_at_zero(rule))))
+    at_zero = 127 - int(math.log2(multiplier_at_zero(rule)))
+    return Step(op, dtype, definition.family, width if height == 1 else 0, carry, at_zero)
 
 
 @functools.cache

@@ -104,6 +104,8 @@ def fake_quantize_input(
     x: torch.Tensor, format: Format, input_scale: torch.Tensor | float | None = None, rule: str | None = None
 ) -> torch.Tensor:
     """The same as `format.fake_quantize_input`, in one pass."""
+    if format.weight_only:
+        return x
     if not format.fits(format.block[0], x.shape[-1]):
         raise QrefitError(f"Activations of width {x.shape[-1]} do not fit {format.name}'s blocks of {format.block[1]}.")
     scale = scale_per_row(x, input_scale) if format.has_global else None

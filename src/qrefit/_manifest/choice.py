@@ -28,6 +28,11 @@ def summary(names: Iterable[str], limit: int = 12) -> str:
     return ", ".join(lines[:limit]) + (f", and {len(lines) - limit} more kinds" if lines[limit:] else "")
 
 
+def stores_inputs(recipe: Recipe, format: str | None) -> bool:
+    """`Entry.activations`. Where the recipe's setting can make no difference, it makes none to the digest."""
+    return bool(recipe.activations) or format is None or FORMATS[format].weight_only
+
+
 class _Selection:
     """One list of patterns, which must take or leave each of an engine's modules whole."""
 
@@ -84,7 +89,7 @@ class Chooser:
         """The entry under the recipe. `mates` are the entries of its unit, where they are known."""
         recipe = self._recipe
         setting = SETTINGS.get(entry.role, "linear")
-        format = None if entry.role == "other" else getattr(recipe, setting)
+        format = None if entry.role == "other" else recipe._format(setting)
         ignored = self._ignore.find(entry, first, unit_of(entry) if format else None)
         if entry.role == "other":
             reason = entry.reason
@@ -111,7 +116,7 @@ class Chooser:
             rule=recipe._rule(format) if format else None,
             frozen=frozen is not None,
             reason=reason,
-            activations=bool(recipe.activations) or format is None,
+            activations=stores_inputs(recipe, format),
             input_rule=recipe._input_rule(format, entry.role) if format else None,
         )
 

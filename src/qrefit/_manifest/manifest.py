@@ -16,7 +16,7 @@ from qrefit._errors import RecipeError
 from qrefit._formats import FORMATS
 from qrefit._manifest import naming
 from qrefit._manifest.architecture import UnknownArchitecture, from_model, meta_model
-from qrefit._manifest.choice import apply_recipe, summary
+from qrefit._manifest.choice import apply_recipe, stores_inputs, summary
 from qrefit._manifest.entry import Entry, Piece, Source
 from qrefit._manifest.inventory import COMPUTED, from_shapes
 from qrefit._manifest.locate import checkpoint_shapes, model_class, model_config, stored_quantized
@@ -72,7 +72,7 @@ class Manifest:
         """The same model under another recipe. `served_recipe` stores what `recipe` does, and has its digest."""
         entries = apply_recipe(self.own, recipe, self.tied, self.extras, self.stored)
         if recipe.activations == self.kernels:
-            entries = tuple(replace(e, activations=bool(self.recipe.activations) or not e.format) for e in entries)
+            entries = tuple(replace(e, activations=stores_inputs(self.recipe, e.format)) for e in entries)
         return replace(self, entries=entries + self.draft, recipe=recipe, kernels=None)
 
     @cached_property

@@ -48,9 +48,9 @@ def _stacks(entry: Entry, dialect: Dialect, layer: str) -> dict[str, _Stack]:
         sizes, units = [entry.count, *part.shape], [1] * (1 + len(part.shape))
         if entry.format and part.name == "data":
             units[1:] = FORMATS[entry.format].data_shape(*block_of(entry)[1:])
-        sample = torch.zeros([1] * len(sizes), dtype=part.dtype, device="cpu")
+        sample = torch.zeros([*[1] * len(part.shape), 4], dtype=part.dtype, device="cpu")
         for name, spelled in dialect.spell_part(entry, part.name, sample).items():
-            width = spelled.element_size()  # A dialect may widen a part, such as E8M0 scales to float32.
+            width = spelled.nbytes // 4  # A dialect may widen a part, such as E8M0 scales to float32.
             in_bytes = ((*each[:-1], each[-1] * width) for each in (sizes, units))
             stacks[name.removeprefix(layer)] = _Stack(part.name, *in_bytes)
     return stacks

@@ -82,9 +82,10 @@ class _Study:
             return torch.cat(answers)
 
         stack, shape = str(copies[0].stack), (blocks, len(source) // blocks, source.device)
-        if "scale" not in stack.rpartition(".")[2]:
+        dtype = self._site.stacks(image)[stack].dtype
+        if "scale" not in stack.rpartition(".")[2] or dtype == torch.bfloat16:  # No back end recodes BF16 scales.
             return learn_codes(respond, *shape)
-        alphabet = _ALPHABETS.get(self._site.stacks(image)[stack].dtype)
+        alphabet = _ALPHABETS.get(dtype)
         return None if alphabet is None else learn_scales(respond, *shape, alphabet)
 
 

@@ -9,13 +9,14 @@ from qrefit._errors import RecipeError
 from qrefit._recipe.bounded_yaml import read_yaml
 from qrefit._recipe.patterns import checked_patterns
 
-_SETTINGS = ("linear", "moe", "ignore", "scale_rule", "activations", "frozen")
+_SETTINGS = ("linear", "moe", "ignore", "scale_rule", "activations", "frozen", "group_size")
 # The formats of (linear, moe) that each of verl's QAT modes trains with.
 _QAT_MODES = {
     "fp8": ("fp8", "fp8"),
     "mxfp8": ("mxfp8", "mxfp8"),
     "mxfp4": (None, "mxfp4"),
     "nvfp4": (None, "nvfp4"),
+    "int4": (None, "int4"),
     "mxfp4_mxfp8": ("mxfp8", "mxfp4"),
 }
 _QAT_BLOCKS = ("actor.megatron.qat", "actor.fsdp_config.qat", "actor.qat")
@@ -58,6 +59,8 @@ def verl_settings(actor_rollout_ref: object) -> dict[str, Any]:
             linear, moe = modes[mode]
             ignore = checked_patterns(f"{path}.ignore_patterns", block.get("ignore_patterns"))
             qat = {"linear": linear, "moe": moe, "ignore": ignore}
+            if "int4" in (linear, moe) and settings.get("group_size"):
+                qat["group_size"] = settings["group_size"]
             if settings.setdefault("qat", qat) != qat:
                 raise RecipeError(f"`{path}` contradicts another `qat` block that is enabled. Keep one.")
     return settings

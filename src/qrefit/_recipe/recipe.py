@@ -8,7 +8,7 @@ from dataclasses import KW_ONLY, dataclass, field
 from typing import Any
 
 from qrefit._errors import RecipeError
-from qrefit._formats import FORMATS
+from qrefit._formats import FORMATS, families
 from qrefit._recipe.activations import FLOAT_SCALES, SETTINGS, Activations, Rounding, checked_activations
 from qrefit._recipe.files import read_settings
 from qrefit._recipe.patterns import checked_patterns
@@ -18,7 +18,7 @@ _FULL_PRECISION = ("", "none", "null", "bf16", "bfloat16")
 
 @dataclass(frozen=True)
 class Recipe:
-    """Which layers get which format: `fp8`, `mxfp8`, `mxfp4`, `nvfp4`, or `None` for full precision.
+    """Which layers get which format: `fp8`, `mxfp8`, `mxfp4`, `nvfp4`, `int4`, or `None` for full precision.
 
     Args:
         linear: The format of the language model's projections, shared experts included.
@@ -28,6 +28,7 @@ class Recipe:
         activations: False for weight-only kernels. `"float_scales"` for FP8 and MXFP8 on kernels that do not round the
             scales of activations to powers of two. Where an engine's kernels differ, `{"linear": ..., "moe": ...}`.
         frozen: Patterns for the tensors that the trainer never sends. They keep the checkpoint's values.
+        group_size: How many weights of a row share a scale in `int4`: 32, or 128.
     """
 
     linear: str | None = None
@@ -37,6 +38,7 @@ class Recipe:
     scale_rule: str | None = None
     activations: Activations = True
     frozen: Sequence[str] = ()
+    group_size: int | None = None
     # What a verl file's `qat` block covers. Only a model can tell whether that is what the rollout covers.
     _qat: "Recipe | None" = field(default=None, init=False, repr=False, compare=False)
     # In an engine's recipe, the layers that it holds quantized. Its checkpoint may have some that would stay wide.
@@ -45,6 +47,7 @@ class Recipe:
     def __post_init__(self) -> None:
         for setting in ("linear", "moe"):
             object.__setattr__(self, setting, _checked_format(setting, getattr(self, setting)))
+        self._settle_groups()
         for setting in ("ignore", "frozen"):
             object.__setattr__(self, setting, checked_patterns(setting, getattr(self, setting)))
         object.__setattr__(self, "activations", checked_activations(self.activations))
@@ -58,6 +61,26 @@ class Recipe:
             return cls._from_dict(read_settings(path))
         except RecipeError as error:
             raise RecipeError(f"{path}: {error}") from None
+
+    def _settle_groups(self) -> None:
+        """A variant's own name stands for its family and its size. The usual size is None."""
+        named = [FORMATS[name] for name in (self.linear, self.moe) if name and FORMATS[name].variant_of]
+        size = self.group_size or next((format.block[1] for format in named if format.name != format.family), None)
+        sizes = [format.block[1] for format in FORMATS.values() if named and format.family == named[0].family]
+        if self.group_size is not None and (type(self.group_size) is not int or size not in sizes):
+            remedy = f"Write {' or '.join(map(str, sizes))}." if sizes else "No format of this recipe has groups."
+            raise RecipeError(f"`group_size` is {repr(self.group_size)[:80]}. {remedy}")
+        if len({format.block for format in named}) > 1 or any(f.name != f.family and f.block[1] != size for f in named):
+            raise RecipeError("A recipe has one size of groups. Write `int4`, and give `group_size`.")
+        object.__setattr__(self, "group_size", None if size in sizes[:1] else size)
+        for setting in ("linear", "moe"):
+            object.__setattr__(self, setting, (name := getattr(self, setting)) and FORMATS[name].family)
+
+    def _format(self, setting: str) -> str | None:
+        """The format of `linear` or `moe`, as a manifest names it."""
+        family: str | None = getattr(self, setting)
+        variants = (each for each in FORMATS.values() if family and each.variant_of == family)
+        return next((each.name for each in variants if each.block[1] == self.group_size), family)
 
     def _checked_rule(self) -> str:
         rule = str(self.scale_rule).strip().lower().replace("-", "_")
@@ -87,7 +110,7 @@ class Recipe:
 
     def _input_rule(self, format: str, role: str = "linear") -> str | None:
         """The scale rule of those layers' activations, or None if they are left alone."""
-        rounding = self._rounding(role)
+        rounding = not FORMATS[format].weight_only and self._rounding(role)
         if rounding == FLOAT_SCALES and FORMATS[format].on_block_fp8_kernels:
             return "amax"
         return self._rule(format) if rounding else None
@@ -102,7 +125,7 @@ class Recipe:
         return recipe
 
     def _to_dict(self) -> dict[str, Any]:
-        settings = {
+        settings: dict[str, Any] = {
             "linear": self.linear,
             "moe": self.moe,
             "ignore": list(self.ignore),
@@ -110,6 +133,8 @@ class Recipe:
             "activations": self.activations,
             "frozen": list(self.frozen),
         }
+        if self.group_size:  # An earlier release reads the others.
+            settings["group_size"] = self.group_size
         return settings if self._qat is None else settings | {"qat": self._qat._to_dict()}
 
     @classmethod
@@ -130,7 +155,7 @@ def _checked_format(setting: str, value: object) -> str | None:
         return None
     if name not in FORMATS:
         raise RecipeError(
-            f"`{setting}` is {repr(value)[:80]}, which is no format. Write one of {', '.join(FORMATS)}, "
+            f"`{setting}` is {repr(value)[:80]}, which is no format. Write one of {', '.join(families())}, "
             "or none for full precision."
         )
     return name

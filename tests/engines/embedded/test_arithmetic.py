@@ -7,7 +7,7 @@ import torch
 from transformers.integrations import moe
 
 from qrefit import EmbeddedEngine, Recipe
-from qrefit._formats import FORMATS
+from qrefit._formats import FORMATS, families
 from tests.tiny_models import FAMILIES, tiny_model
 
 IDS = torch.randint(3, 250, (2, 9), generator=torch.Generator().manual_seed(0))
@@ -60,7 +60,7 @@ CASES = [
     *((family, None) for family in FAMILIES),
     *((family, Recipe("nvfp4", "nvfp4")) for family in FAMILIES),
     *((family, Recipe("fp8", "mxfp4")) for family in FAMILIES),
-    *(("qwen3_moe", Recipe(name, name, activations=on)) for name in FORMATS for on in (False, True)),
+    *(("qwen3_moe", Recipe(name, name, activations=on)) for name in families() for on in (False, True)),
     ("qwen3_moe", Recipe(None, "mxfp8")),
     ("qwen3_moe", Recipe("mxfp4", None)),
 ]
@@ -74,7 +74,7 @@ def test_logprobs_are_the_references_bit_for_bit(checkpoint, monkeypatch, family
     assert torch.equal(actual, logprobs(reference(family, recipe or Recipe(), monkeypatch), IDS))
 
 
-@pytest.mark.parametrize("format", FORMATS)
+@pytest.mark.parametrize("format", families())
 def test_ragged_shards_biases_and_float16(checkpoint, monkeypatch, format):
     odd = {"hidden_size": 96, "head_dim": 40, "num_key_value_heads": 2, "moe_intermediate_size": 160}
     odd |= {"attention_bias": True, "dtype": "float16"}

@@ -6,7 +6,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import qrefit
 from qrefit import EmbeddedEngine, Recipe
-from qrefit._formats import FORMATS
+from qrefit._formats import families
 from tests.live import addresses, differing, live_bytes
 from tests.tiny_models import tiny_model
 
@@ -68,7 +68,7 @@ def assert_follows_refits(checkpoint, format, device, capture):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("format", FORMATS)
+@pytest.mark.parametrize("format", families())
 def test_a_captured_graph_replays_the_new_weights(checkpoint, format):
     assert_follows_refits(checkpoint, format, "cuda", capture)
 
@@ -78,7 +78,7 @@ def test_the_same_steps_without_a_graph(checkpoint):
     assert_follows_refits(checkpoint, "nvfp4", "cpu", lambda engine, x: lambda: quantized_layers(engine, x))
 
 
-@pytest.mark.parametrize("format", FORMATS)
+@pytest.mark.parametrize("format", families())
 def test_the_layers_do_nothing_that_a_graph_cannot_capture(checkpoint, format):
     seen = set()
 
@@ -97,7 +97,7 @@ def test_the_layers_do_nothing_that_a_graph_cannot_capture(checkpoint, format):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("format", FORMATS)
+@pytest.mark.parametrize("format", families())
 def test_the_gpu_computes_what_the_cpu_does(checkpoint, format):
     recipe = Recipe(format, format, activations=False)
     cpu, gpu = (EmbeddedEngine(checkpoint(FAMILY, num_experts_per_tok=4), recipe, device=d) for d in ("cpu", "cuda"))

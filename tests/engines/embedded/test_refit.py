@@ -10,12 +10,12 @@ from transformers import AutoModelForCausalLM
 
 import qrefit
 from qrefit import EmbeddedEngine, Recipe, SyncError
-from qrefit._formats import FORMATS
+from qrefit._formats import families
 from tests.live import addresses, differing, live_bytes
 from tests.tiny_models import FAMILIES, tiny_model
 
 IDS = torch.arange(3, 19).view(2, 8)
-PAIRS = list(itertools.product([None, *FORMATS], repeat=2))
+PAIRS = list(itertools.product([None, *families()], repeat=2))
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 
 

@@ -6,11 +6,14 @@ Magnitudes are compared by their bits as integers, which also puts infinity and 
 import torch
 
 from qrefit._formats.elements import E4M3, Element
+from qrefit._formats.int4 import INTEGER, ZERO
 from qrefit._kernels.cpu.vectors import F16, F32, I8, I16, I32, Value
 
 INFINITY = 0x7F800000
 NAN = 0x7FC00000
 SIGN = -0x80000000
+# Added to this, a value is rounded to an integer, which the sum's last bits hold. None that was scaled is beyond 7.5.
+_INTEGERS = 1.5 * 2**23
 
 
 def magnitude(x: Value) -> Value:
@@ -59,7 +62,13 @@ def _saturate(x: Value, element: Element) -> tuple[Value, Value]:
     return size, (size.bits() & INFINITY).max(_lowest_binade(element) << 23)
 
 
+def round_to_bf16(x: Value) -> Value:
+    return _widen(_narrow(x, torch.bfloat16))
+
+
 def round_element(x: Value, element: Element) -> Value:
+    if element is INTEGER:
+        return x + _INTEGERS - _INTEGERS
     size, binade = _saturate(x, element)
     # So large that the sum's last place is the element's, and the addition does the rounding.
     power = (binade + ((23 - element.mantissa_bits) << 23)).as_float()
@@ -68,6 +77,8 @@ def round_element(x: Value, element: Element) -> Value:
 
 def encode(x: Value, element: Element) -> Value:
     """A code in the lowest byte of each int32 lane."""
+    if element is INTEGER:
+        return (x + (_INTEGERS + ZERO)).bits()
     size, binade = _saturate(x, element)
     shift, width = 23 - element.mantissa_bits, 8 // element.per_byte
     # As in `round_element`, but the addend's last bits count the codes of lower binades, so the sum ends in the code.
@@ -88,6 +99,8 @@ def load_elements(address: Value, lanes: int, element: Element) -> Value:
     if element.per_byte == 2:
         pairs = codes.cast("zext", I16)
         codes = ((pairs | (pairs << 4)) & 0x0F0F).regroup(I8, lanes)
+    if element is INTEGER:
+        return codes.cast("uitofp", F32) - ZERO
     codes, width, lowest = codes.cast("zext", I32), 8 // element.per_byte, _lowest_binade(element)
     index = codes & ((1 << (width - 1)) - 1)
     # Two cases rather than one multiplication of a subnormal float32, which many processors do very slowly.

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from llvmlite import ir
 
-from qrefit._formats import FORMATS, fp8, nvfp4
+from qrefit._formats import FORMATS, fp8, int4, nvfp4
 from qrefit._formats.elements import E4M3
 from qrefit._kernels.cpu.elements import (
     encode,
@@ -17,6 +17,7 @@ from qrefit._kernels.cpu.elements import (
     nan_unless_finite,
     power_of_two,
     round_element,
+    round_to_bf16,
     store_elements,
     store_values,
 )
@@ -96,12 +97,19 @@ def _nvfp4_input_scales(amax: Value, outer: Value) -> tuple[Value, Value, Value]
     return (size.like(0) < size).where(1 / (size * outer), 0), size, encode(size, E4M3)
 
 
+def _int4_scales(amax: Value) -> tuple[Value, Value, Value]:
+    """What values are divided by, the scale, and its 16 bits."""
+    size = round_to_bf16((amax.as_float() / int4.LARGEST).max(int4.SMALLEST_SCALE))
+    return size, size, size.bits() >> 16
+
+
 class _Tile:
     """Emits the work on one tile. Positions count elements from the start of its matrix."""
 
     def __init__(self, step: Step, source: torch.dtype, lanes: int, args: Arguments, matrix: Value, tile: Value):
         self.step, self.source, self.lanes, self.args, self.matrix, self.tile = step, source, lanes, args, matrix, tile
         self.element = FORMATS[step.format].element if step.format else E4M3
+        self.scale_type = I16 if step.format == "int4" else I8
         self.address = (args.addresses + matrix * 8).load(I64)
         self.start = matrix * args.rows * args.cols
         self.zero, self.no_peak = tile.like(0), tile.like(0, I32)
@@ -146,6 +154,8 @@ class _Tile:
                 multiplier, size, code = _nvfp4_input_scales(amax, (statics + block * 4).load(F32, 16))
             elif step.op == "input":
                 (size, multiplier), code = self._fp8_factors(amax), amax  # Only quantizing stores a code.
+            elif step.format == "int4":
+                multiplier, size, code = _int4_scales(amax)
             else:
                 multiplier, size, code = self._mx_scales(amax) if outer is None else _nvfp4_scales(amax, outer)
             for row, values in ((multipliers, multiplier), (sizes, nan_unless_finite(size, amax)), (codes, code)):
@@ -155,8 +165,9 @@ class _Tile:
             position, offset = first + block * self.lanes, block * 4
             self._prefetch(position + FLAT_TILE)
             if step.op == "quantize":
-                self._scale_address(position).store((codes + offset).load(I32).cast("trunc", I8))
-            scaled = self._load(position) * (multipliers + offset).load(F32)
+                self._scale_address(position).store((codes + offset).load(I32).cast("trunc", self.scale_type))
+            x, factor = self._load(position), (multipliers + offset).load(F32)
+            scaled = x / factor if step.format == "int4" else x * factor
             second = (statics + offset).load(F32) if has_statics else outer
             self._finish(position, scaled, (sizes + offset).load(F32), second)
 
@@ -257,6 +268,8 @@ class _Tile:
         values, scale = self._load_elements(position), self._scale_address(position)
         if self.step.format == "nvfp4":
             values = values * load_elements(scale, 0, E4M3) * (self.args.global_scale + self.matrix * 4).load(F32)
+        elif self.step.format == "int4":
+            values = values * load_values(scale, 0, torch.bfloat16, torch.bfloat16)
         else:
             values = values * power_of_two(scale.load(I8).cast("zext", I32))
         self._store(position, values)
@@ -273,7 +286,7 @@ class _Tile:
         return (((amax + self.step.carry) >> 23) - self.element.max_exponent).max(0)
 
     def _scale_address(self, position: Value) -> Value:
-        return self.args.scale + (self.start + position) // self.lanes
+        return self.args.scale + (self.start + position) // self.lanes * (self.scale_type.width // 8)
 
     def _prefetch(self, position: Value) -> None:
         (self.address + position * self.source.itemsize).prefetch()

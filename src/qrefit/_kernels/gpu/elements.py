@@ -10,7 +10,11 @@ used, which older GPUs and Triton's interpreter also have. Kernels are compiled 
 import triton
 import triton.language as tl
 
+from qrefit._formats import int4
+
 INFINITY = tl.constexpr(0x7F800000)
+INT4_ZERO = tl.constexpr(int4.ZERO)
+INTEGERS = tl.constexpr(1.5 * 2**23)  # Added to this, a value is rounded to an integer, which the sum's last bits hold.
 
 
 @triton.jit
@@ -183,3 +187,21 @@ def decode_e2m1(words):
     top = words[:, :, None] << (28 - 4 * tl.arange(0, 8))[None, None, :]
     values = from_bits((top >> 6) & (-0x80000000 | (7 << 22))) * 2.0**126
     return tl.reshape(values, (words.shape[0], words.shape[1] * 8))
+
+
+@triton.jit
+def round_integer(x):
+    return (x + INTEGERS) - INTEGERS
+
+
+@triton.jit
+def encode_int4(x):
+    """`[blocks, width]` values within 7.5 of zero as `[blocks, width / 8]` words of eight codes."""
+    codes = tl.reshape(bits(x + (INTEGERS + INT4_ZERO)) & 15, (x.shape[0], x.shape[1] // 8, 8))
+    return tl.sum(codes << (4 * tl.arange(0, 8))[None, None, :], 2)
+
+
+@triton.jit
+def decode_int4(words):
+    codes = (words[:, :, None] >> (4 * tl.arange(0, 8))[None, None, :]) & 15
+    return tl.reshape((codes - INT4_ZERO).to(tl.float32), (words.shape[0], words.shape[1] * 8))

@@ -9,28 +9,34 @@ Every tensor arrives as an address, whether from the table or, for a single stac
 import triton
 import triton.language as tl
 
-from qrefit._formats import fp8, nvfp4
+from qrefit._formats import fp8, int4, nvfp4
 from qrefit._kernels.gpu.elements import (
     INFINITY,
     bits,
     constant,
     decode_e2m1,
     decode_e4m3,
+    decode_int4,
     divide,
     divide_by_e4m3,
     encode_e2m1,
     encode_e4m3,
+    encode_int4,
     from_bits,
     largest,
     nan_unless_finite,
     narrow,
     power_of_two,
     round_element,
+    round_integer,
+    widen,
 )
 from qrefit._kernels.gpu.tiles import find_record, load_rounded, pointer, row_tile, square_tile
 
 FP8_SMALLEST_SCALE = tl.constexpr(fp8.SMALLEST_SCALE)
 FP8_SMALLEST_INPUT_AMAX = tl.constexpr(fp8.SMALLEST_INPUT_AMAX)
+INT4_LARGEST = tl.constexpr(int4.LARGEST)
+INT4_SMALLEST_SCALE = tl.constexpr(int4.SMALLEST_SCALE)
 NVFP4_SMALLEST_SCALE = tl.constexpr(nvfp4.SMALLEST_SCALE)
 NVFP4_SMALLEST_GLOBAL_SCALE = tl.constexpr(nvfp4.SMALLEST_GLOBAL_SCALE)
 
@@ -122,6 +128,39 @@ def nvfp4_scaled(x, amax, matrix_amax, NATIVE: tl.constexpr):
     code = encode_e4m3(tl.maximum(divide(sixth, outer, NATIVE), NVFP4_SMALLEST_SCALE), NATIVE)
     size = decode_e4m3(code, NATIVE)
     return x * divide_by_e4m3(tl.div_rn(constant(1.0), outer), size, NATIVE)[:, None], code, size, outer
+
+
+@triton.jit
+def _groups(
+    source, tile, matrix, rows, cols, row_stride, col_stride, data, scale, fault, tag,
+    OP: tl.constexpr, DTYPE: tl.constexpr, WIDTH: tl.constexpr, SIZE: tl.constexpr, HEIGHT: tl.constexpr,
+    NATIVE: tl.constexpr,
+):  # fmt: skip
+    """One tile of an INT4 weight."""
+    first, block, exists, mask, offsets, target = row_tile(
+        tile, rows, cols, row_stride, col_stride, WIDTH, SIZE, HEIGHT
+    )
+    start = matrix * rows * cols
+    scale = pointer(scale + 2 * (start // WIDTH + first), tl.bfloat16, 2) + block
+    WORDS: tl.constexpr = WIDTH // 8
+    words = first * WORDS + (block[:, None] * WORDS + tl.arange(0, WORDS)[None, :])
+    if OP == "dequantize":
+        values = decode_int4(tl.load(source + words, mask=exists[:, None]))
+        values *= widen(tl.load(scale, mask=exists))[:, None]
+    else:
+        x = load_rounded(source + offsets, mask, DTYPE, NATIVE)
+        amax = largest(x, 1, NATIVE)
+        code = narrow(tl.maximum(tl.div_rn(amax, constant(INT4_LARGEST)), INT4_SMALLEST_SCALE), tl.bfloat16, NATIVE)
+        x = divide(x, widen(code)[:, None], NATIVE)
+        if OP == "fake":
+            values = round_integer(x) * nan_unless_finite(widen(code), amax)[:, None]
+    if OP == "quantize":
+        tl.store(pointer(data + start // 2, tl.int32, 4) + words, encode_int4(x), mask=exists[:, None])
+        tl.store(scale, code, mask=exists)
+        _report(tl.max(bits(amax), 0), fault, tag)
+    else:
+        out = pointer(data + start * (DTYPE.primitive_bitwidth // 8), DTYPE, 2 if HEIGHT else 16)
+        tl.store(out + target, narrow(values, DTYPE, NATIVE), mask=mask)
 
 
 @triton.jit
@@ -242,6 +281,11 @@ def process(
         _square(
             values, tile, matrix, rows, cols, row_stride, col_stride, data, scale, fault, tag + matrix,
             OP, CARRY, DTYPE, HEIGHT, NATIVE,
+        )  # fmt: skip
+    elif FORMAT == "int4":
+        _groups(
+            values, tile, matrix, rows, cols, row_stride, col_stride, data, scale, fault, tag + matrix,
+            OP, DTYPE, WIDTH, SIZE, HEIGHT, NATIVE,
         )  # fmt: skip
     else:
         _rows(

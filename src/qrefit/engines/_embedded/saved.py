@@ -53,7 +53,7 @@ def saved_runs(manifest: Manifest, checkpoint: Checkpoint) -> Iterator[tuple[Ent
             yield entry, member, parts
 
     for name in filter(unread.__contains__, checkpoint):
-        if manifest.is_extra(name):
+        if manifest.is_extra(name) or name.endswith(".weight_shape"):
             continue
         source, tensor = manifest.sources.get(name), checkpoint[name]
         if source is None or tensor.shape != source.shape or (tensor.is_floating_point() and tensor.itemsize == 1):
@@ -69,6 +69,8 @@ def saved_runs(manifest: Manifest, checkpoint: Checkpoint) -> Iterator[tuple[Ent
 
 
 def _converted(name: str, tensor: torch.Tensor, part: Part) -> torch.Tensor:
+    if part.name == "data" and (part.dtype, tensor.dtype) == (torch.uint8, torch.int32):
+        return tensor.view(torch.uint8)
     if not part.shape and tensor.numel() == 1:
         scalar = tensor.float().reshape(())
         return scalar.reciprocal() if name.endswith("global_scale") else scalar  # compressed-tensors divides.

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from qrefit._errors import RecipeError
+from qrefit._formats import FORMATS
 from qrefit._manifest import Entry, Manifest
 from qrefit._recipe import Recipe
 from qrefit._recipe.activations import FLOAT_SCALES, SETTINGS, Activations, Rounding, joined
@@ -164,6 +165,17 @@ def _nvfp4_experts(case: Case) -> Offer:
     return Offer(MOE, names, weight_only=("marlin",), fallback="flashinfer_cutlass")
 
 
+def _int4_dense(case: Case) -> Offer:
+    _need(case, "INT4 layers", 80, "Use linear=None.")
+    return Offer(FP4_GEMM, ("marlin",), weight_only=(None, "marlin"))
+
+
+def _int4_experts(case: Case) -> Offer:
+    _need(case, "INT4 experts", 80, "Use a GPU.")
+    names = ("marlin", "triton") if case.target.since("0.5.19") else ("marlin",)
+    return Offer(MOE, names, "triton" if "triton" in names and case.on(10) else "marlin", names)
+
+
 OFFERS: dict[tuple[str, str | None], Callable[[Case], Offer]] = {
     ("expert", None): _plain_experts,
     ("linear", "fp8"): _fp8_dense,
@@ -174,6 +186,8 @@ OFFERS: dict[tuple[str, str | None], Callable[[Case], Offer]] = {
     ("expert", "mxfp4"): _mxfp4_experts,
     ("linear", "nvfp4"): _nvfp4_dense,
     ("expert", "nvfp4"): _nvfp4_experts,
+    ("linear", "int4"): _int4_dense,
+    ("expert", "int4"): _int4_experts,
 }
 
 
@@ -199,8 +213,8 @@ def choose_backends(manifest: Manifest, target: Target, server_args: Mapping[str
     """Keeps the user's back ends or refuses them, and fills in the rest."""
     kinds: dict[tuple[str, str | None], list[Entry]] = {}
     for entry in manifest.entries:
-        if (entry.role, entry.format) in OFFERS:
-            kinds.setdefault((entry.role, entry.format), []).append(entry)
+        if (kind := (entry.role, entry.format and FORMATS[entry.format].family)) in OFFERS:
+            kinds.setdefault(kind, []).append(entry)
     formats = {format for _, format in kinds}
     # SGLang has native MXFP8 layers on all of Blackwell, and native MXFP8 experts on SM100 alone.
     native = "mxfp8" not in formats or target.family == 10 or (target.family > 10 and ("expert", "mxfp8") not in kinds)
@@ -221,7 +235,7 @@ def choose_backends(manifest: Manifest, target: Target, server_args: Mapping[str
         offer = OFFERS[role, format](Case(target, dispatcher, not native, bool(manifest.recipe.activations), suits))
         if role == "expert":
             offer = _routed_rightly(offer, Routing.of(manifest), server_args, target)
-            offer = _with_lora(offer, format) if _adapts_experts(server_args) else offer
+            offer = _with_lora(offer, format, target) if _adapts_experts(server_args) else offer
         what = f"{format} {NOUNS[role]} with {target}" if format else "unquantized experts"
         backend = _select(offer, server_args, what, target)
         if backend is not None:
@@ -271,10 +285,10 @@ def _adapts_experts(server_args: Mapping[str, Any]) -> bool:
     return serves_lora(server_args) and any(word in named for word in ("all", "gate", "up_proj", "down_proj"))
 
 
-def _with_lora(offer: Offer, format: str | None) -> Offer:
-    """Only Triton's and Marlin's kernels take adapters."""
+def _with_lora(offer: Offer, format: str | None, target: Target) -> Offer:
+    """Only Triton's and Marlin's kernels take adapters, and not in every format."""
     names = tuple(name for name in ("marlin", "triton") if name in offer.refittable)
-    if not names:
+    if not names or format == "mxfp4" or (format == "nvfp4" and not target.since("0.5.16")):
         raise RecipeError(f"SGLang cannot add LoRA to {format} experts here. Keep them out of lora_target_modules.")
     return replace(offer, refittable=names, default=names[0])
 

@@ -23,6 +23,7 @@ METHODS = {
     "mxfp8": ("mxfp8", "fp8", "compressed-tensors"),
     "mxfp4": ("mxfp4", "compressed-tensors"),
     "nvfp4": ("modelopt_fp4", "modelopt", "compressed-tensors"),
+    "int4": ("compressed-tensors",),
 }
 
 

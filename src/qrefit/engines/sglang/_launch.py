@@ -10,6 +10,7 @@ from typing import Any
 from qrefit._dialects import SGLangDialect
 from qrefit._errors import RecipeError
 from qrefit._folders import pinned
+from qrefit._formats import FORMATS
 from qrefit._manifest import Manifest
 from qrefit._manifest.locate import model_config, quantization_of
 from qrefit._recipe import Recipe
@@ -49,7 +50,7 @@ def launch_args(
     Args:
         model: A checkpoint's folder, or a hub id. A BF16 checkpoint is quantized as the engine loads it.
         recipe: Without one, the `quantization_config` in `json_model_override_args` or in the checkpoint decides. If
-            that is none of qrefit's formats, the arguments come back untouched and the engine cannot be refitted.
+            that is INT4 or none of qrefit's formats, the arguments come back untouched, with a warning.
         capability: The GPU's, such as `(10, 0)`. By default that of this host's GPU.
         version: SGLang's. By default the installed one, else 1.0.1.
         server_args: SGLang's own arguments. A back end chosen here is kept if it can be refitted. `revision` picks a
@@ -81,18 +82,22 @@ def launch_args(
     method = str(arguments.get("quantization") or "").lower()
     if foreign := _foreign(asked, on_disk, method, recipe):
         if recipe is None or not (recipe.linear or recipe.moe):
-            return arguments
+            return _passed_through(arguments, f"{foreign}, which is none of qrefit's formats.")
         if quantization_of(overrides) or on_disk or method:
             raise RecipeError(
                 f"The recipe cannot apply, because {foreign}, which is none of qrefit's formats. "
                 "Start from the BF16 checkpoint without it, or leave out the recipe."
             )
 
-    refuse_unsupported(arguments, pauses_stages=not is_old(version))
+    if not (recipe and (recipe.linear or recipe.moe)) and (held := stated_recipe(asked)) and _has_int4(held):
+        # Programs rely on it: earlier releases had no INT4, and left such an engine to SGLang.
+        return _passed_through(arguments, "it is in INT4, and there is no recipe. Give one, such as moe='int4'.")
+
+    refuse_unsupported(arguments, version, pauses_stages=not is_old(version))
     arguments |= _settle_dtype(config, overrides, arguments)
     manifest = _effective_manifest(path, revision, overrides, recipe, asked, on_disk, method)
     refuse_mixed_formats(manifest)
-    formats = {entry.format for entry in manifest.entries if entry.format}
+    formats = {FORMATS[entry.format].family for entry in manifest.entries if entry.format}
     if method and not any(method in METHODS[format] for format in formats):
         raise RecipeError(f"quantization={method!r} contradicts the recipe, which decides. Leave it out.")
     arguments.pop("quantization", None)
@@ -136,6 +141,15 @@ def launch_args(
         OVERRIDES: json.dumps(overrides | {KEY: settings.to_json()}),
         "custom_weight_loader": list(dict.fromkeys([*([loaders] if isinstance(loaders, str) else loaders), LOADER])),
     }
+
+
+def _passed_through(arguments: dict[str, Any], reason: str) -> dict[str, Any]:
+    warnings.warn(f"SGLang will serve this model, and qrefit cannot refit it: {reason}", stacklevel=3)
+    return arguments
+
+
+def _has_int4(recipe: Recipe) -> bool:
+    return "int4" in (recipe.linear, recipe.moe)
 
 
 def _check_kinds(server_args: Mapping[str, Any]) -> None:

@@ -6,7 +6,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+import torch
+
 from qrefit._errors import RecipeError
+from qrefit._formats import FORMATS
 from qrefit._manifest import Manifest
 from qrefit._recipe import Patterns
 from qrefit.engines.sglang._splits import leaf_of
@@ -56,6 +59,8 @@ def check_model(manifest: Manifest, target: Target, *, mxfp8_as_fp8: bool) -> No
         raise RecipeError(
             f"With this format {target} builds Mixtral without its fused expert kernels. Use fp8, or moe='mxfp4'."
         )
+    if any(FORMATS[str(e.format)].scale_dtype == torch.bfloat16 != e.dtype for e in quantized):
+        raise RecipeError("SGLang would round INT4's BF16 scales to float16. Use dtype='bfloat16'.")
     for entry in quantized:
         down = entry.name.replace("shared_experts.gate_proj", "shared_experts.down_proj")
         if down != entry.name and entry.format in ("fp8", "mxfp8") and down not in names:
@@ -63,7 +68,7 @@ def check_model(manifest: Manifest, target: Target, *, mxfp8_as_fp8: bool) -> No
                 f"SGLang needs all of a shared expert in one format, but {down} is left out. "
                 "Ignore `shared_experts` as a whole, or none of it."
             )
-    if formats & {("kv_b_proj", "mxfp4"), ("kv_b_proj", "nvfp4")}:
+    if any(leaf == "kv_b_proj" and format and FORMATS[format].element.per_byte == 2 for leaf, format in formats):
         raise RecipeError(
             "SGLang cannot derive its absorbed attention matrices from a 4-bit kv_b_proj. "
             "Add 'kv_b_proj' to the recipe's ignore."

@@ -39,6 +39,8 @@ def respelled(
     for name, tensor in weights:
         template, member = naming.split_member(name)
         module, _, leaf = template.rpartition(".")
+        if leaf == "weight_packed" and tensor.dtype == torch.int32:
+            tensor = tensor.contiguous().view(torch.uint8)
         if tensor.element_size() == 1 and template.removesuffix("_packed") in wide:
             raise RecipeError(
                 f"{name} is {tensor.dtype} in the checkpoint, and this engine keeps that layer in full precision: "

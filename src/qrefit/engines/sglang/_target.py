@@ -62,6 +62,10 @@ def _release(version: str | None) -> str:
         raise RecipeError(f"version is SGLang's, such as {TESTED[0]!r}, and not {given[:60]!r}.") from None
 
 
+def is_since(version: str | None, first: str) -> bool:
+    return Version(_release(version)) >= Version(first)
+
+
 def is_old(version: str | None) -> bool:
     return Version(_release(version)).major == 0
 

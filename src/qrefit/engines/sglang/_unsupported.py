@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from qrefit._errors import RecipeError
 from qrefit.engines.sglang._drafts import ALGORITHM, WITH_WEIGHTS
+from qrefit.engines.sglang._target import is_since
 
 
 class Feature(NamedTuple):
@@ -106,6 +107,11 @@ FEATURES = (
 _OLD_PIPELINE = Feature(
     "pipeline parallelism on SGLang 0.5", "it cannot pause its stages together (SGLang 1.0.1 can)", {"pp_size": ONE}
 )
+_OLD_PLACEMENT = Feature(
+    "moved experts and no moe_a2a_backend before SGLang 0.5.23",
+    "its models would send tokens to where the experts were at first (DeepEP works)",
+    {"enable_eplb": OFF, "init_expert_location": ("trivial",), "ep_num_redundant_experts": (0,)},
+)
 _APART = "enable_dp_attention_local_control_broadcast"
 # Arguments that work each by itself, and why they do not together.
 CLASHES = (
@@ -128,8 +134,11 @@ def _is_on(value: Any) -> bool:
     return value is True or value not in (None, False, 1)
 
 
-def refuse_unsupported(server_args: Mapping[str, Any], *, pauses_stages: bool) -> None:
-    for feature in FEATURES if pauses_stages else (*FEATURES, _OLD_PIPELINE):
+def refuse_unsupported(server_args: Mapping[str, Any], version: str | None, *, pauses_stages: bool) -> None:
+    features = [*FEATURES] if pauses_stages else [*FEATURES, _OLD_PIPELINE]
+    if not is_since(version, "0.5.23") and server_args.get("moe_a2a_backend") in (None, "none"):
+        features.append(_OLD_PLACEMENT)
+    for feature in features:
         for argument, harmless in feature.harmless.items():
             value = server_args.get(argument)
             if value is not None and value not in harmless:

@@ -72,11 +72,11 @@ class Front:
         supervisor = Supervisor(title="sglang::", spread=server_args.nnodes > 1)
         journal = Journal("sglang.qrefit", metrics=bool(server_args.enable_metrics))
         half, arguments = self if self._role else None, internals.resolved_arguments(server_args)
-        names = (
+        self._loras = (
             Names(tokenizer, self._run, pins_all=has_attention_groups(server_args)) if serves_lora(arguments) else None
         )
         self.coordinator = Coordinator(
-            self, blocked=blocked, supervisor=supervisor, journal=journal, half=half, lora_host=names
+            self, blocked=blocked, supervisor=supervisor, journal=journal, half=half, lora_host=self._loras
         )
         tokenizer._qrefit_front = self
 
@@ -233,13 +233,14 @@ class Front:
 
     async def relay(self, request: Any, replies: AsyncGenerator[Any, None]) -> AsyncGenerator[Any, None]:
         """A request's replies, unchanged. It has sent all its parts to the scheduler before the first."""
-        async with self._rooms.entered(request) if self._role else nullcontext(), aclosing(replies):
-            async for reply in replies:
-                self._unread += 1
-                try:
-                    yield reply
-                finally:
-                    self._unread -= 1
+        with self._loras.serving(request) if self._loras else nullcontext():
+            async with self._rooms.entered(request) if self._role else nullcontext(), aclosing(replies):
+                async for reply in replies:
+                    self._unread += 1
+                    try:
+                        yield reply
+                    finally:
+                        self._unread -= 1
 
     @property
     def holds_requests(self) -> bool:

@@ -31,7 +31,8 @@ def _settings(server_args: Any) -> Settings | None:
     if settings is None:
         return None
     # `launch_args` saw neither what SGLang made of its arguments, nor what was added since, nor this environment.
-    refuse_unsupported(internals.resolved_arguments(server_args), pauses_stages=internals.pauses_stages())
+    arguments = internals.resolved_arguments(server_args)
+    refuse_unsupported(arguments, None, pauses_stages=internals.pauses_stages())
     if missing := internals.missing():
         raise QrefitError(
             f"qrefit needs {missing[0]}, which SGLang {internals.version()} lacks, or does not let it hook. "

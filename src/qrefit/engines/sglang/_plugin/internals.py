@@ -126,8 +126,12 @@ def checkpoint_folder(loader: Any, model_config: Any) -> str:
 @contextlib.contextmanager
 def load_context(runner: Any) -> Iterator[None]:
     """What surrounds loading and post-processing in a cold load."""
-    scope = getattr(runner, "model_context", contextlib.nullcontext)()
-    with scope, _module("model_loader.utils").set_default_torch_dtype(runner.model_config.dtype):
+    with contextlib.ExitStack() as scopes:
+        if runner.is_draft_worker:
+            for name in ("speculative_moe_backend_context", "speculative_moe_a2a_backend_context"):
+                scopes.enter_context(getattr(_module("layers.moe.utils"), name, contextlib.nullcontext)())
+        scopes.enter_context(getattr(runner, "model_context", contextlib.nullcontext)())
+        scopes.enter_context(_module("model_loader.utils").set_default_torch_dtype(runner.model_config.dtype))
         yield
 
 
@@ -267,29 +271,32 @@ def record_version(scheduler: Any, weight_version: str) -> None:
         scheduler.record_weight_version_change(weight_version)
 
 
-def flush_cache(scheduler: Any) -> bool:
-    """SGLang refuses while requests wait for their turn or their grammar, though those hold no cache."""
+def _is_idle(scheduler: Any, *args: Any, **kwargs: Any) -> bool:
+    """SGLang also counts requests that wait for their turn or their grammar, though those hold no cache."""
+    grammars = scheduler.grammar_manager
+    queues = scheduler.waiting_queue, grammars.grammar_queue
+    scheduler.waiting_queue, grammars.grammar_queue = [], []
+    try:
+        return bool(type(scheduler).is_fully_idle(scheduler, *args, **kwargs))
+    finally:
+        scheduler.waiting_queue, grammars.grammar_queue = queues
 
-    def is_idle(*args: Any, **kwargs: Any) -> bool:
-        grammars = scheduler.grammar_manager
-        queues = scheduler.waiting_queue, grammars.grammar_queue
-        scheduler.waiting_queue, grammars.grammar_queue = [], []
-        try:
-            return bool(type(scheduler).is_fully_idle(scheduler, *args, **kwargs))
-        finally:
-            scheduler.waiting_queue, grammars.grammar_queue = queues
 
-    # Only a scheduler that runs takes note of the copies to the host that have ended.
+def await_cache_copies(scheduler: Any) -> None:
+    """Only a scheduler that runs takes note of the copies to the host that have ended. All ranks call it, or none."""
     for _ in range(_CACHE_POLLS if scheduler.enable_hierarchical_cache else 0):
-        if is_idle():
+        if _is_idle(scheduler):
             break
         getattr(scheduler.tree_cache, "flush_pending_backups", lambda: None)()
         scheduler.tree_cache.check_hicache_events()
         time.sleep(0.001)
+
+
+def flush_cache(scheduler: Any) -> bool:
     for name in ("mm_utils", "mm_schedule"):  # Most releases do not flush a vision tower's.
         if (cache := getattr(sys.modules.get(f"{_SRT}.managers.{name}"), "embedding_cache", None)) is not None:
             cache.clear()
-    scheduler.is_fully_idle = is_idle
+    scheduler.is_fully_idle = functools.partial(_is_idle, scheduler)
     try:
         return bool(scheduler.flush_cache(empty_cache=False))
     finally:
@@ -372,11 +379,9 @@ async def redirect_lora(tokenizer: Any, name: str, lora_id: str, pinned: bool) -
     return [] if old is None else [old.lora_id]
 
 
-def forget_lora_if_unused(tokenizer: Any, lora_id: str) -> bool:
-    counters = tokenizer.lora_registry._counters
-    if unused := not counters[lora_id].value():
-        del counters[lora_id]
-    return unused
+def unfinished_requests(tokenizer: Any) -> list[Any]:
+    """Also those whose client has left."""
+    return [state.obj for state in tokenizer.rid_to_state.values() if not state.finished]
 
 
 def is_paused(tokenizer: Any) -> bool:

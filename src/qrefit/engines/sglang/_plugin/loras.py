@@ -1,7 +1,8 @@
 """LoRA adapters that come through a link: the front end's names for them, and a rank's loading of them."""
 
 import asyncio
-from collections.abc import Callable, Coroutine, Iterable
+from collections.abc import Callable, Coroutine, Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import safetensors.torch
@@ -19,6 +20,16 @@ class Names:
     def __init__(self, tokenizer: Any, run: Callable[[Coroutine[Any, Any, Any]], Any], *, pins_all: bool) -> None:
         self._tokenizer, self._run, self._pins_all = tokenizer, run, pins_all
         self._replaced: list[str] = []
+        self._requests: dict[int, Any] = {}
+
+    @contextmanager
+    def serving(self, request: Any) -> Iterator[None]:
+        """SGLang counts an adapter's users too, but most releases miscount a request for several samples."""
+        self._requests[id(request)] = request
+        try:
+            yield
+        finally:
+            self._requests.pop(id(request), None)
 
     def is_pinned(self, name: str) -> bool:
         return self._pins_all or internals.is_lora_pinned(self._tokenizer, name)
@@ -27,9 +38,17 @@ class Names:
         self._replaced += self._run(internals.redirect_lora(self._tokenizer, name, lora_id, self.is_pinned(name)))
 
     def take_unused(self) -> list[str]:
-        unused = [each for each in self._replaced if internals.forget_lora_if_unused(self._tokenizer, each)]
+        unused: list[str] = self._run(self._unused())
         self._replaced = [each for each in self._replaced if each not in unused]
         return unused
+
+    async def _unused(self) -> list[str]:
+        used = set()
+        for request in (*self._requests.values(), *internals.unfinished_requests(self._tokenizer)):
+            if request.lora_path and not request.lora_id:
+                return []  # It may have looked its adapter up, and not noted it yet.
+            used |= set(request.lora_id) if isinstance(request.lora_id, list) else {request.lora_id}
+        return [each for each in self._replaced if each not in used]
 
     def score(self, prompts: list[list[int]], steps: int, seconds: float, lora: str) -> Scores:
         scores: Scores = self._run(asyncio.wait_for(scoring.score(self._tokenizer, prompts, steps, lora), seconds))

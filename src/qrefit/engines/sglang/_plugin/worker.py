@@ -203,6 +203,7 @@ class Worker(Rank):
     def _suspend(self) -> None:
         (internals.idle if self._apart else internals.suspend)(self.scheduler)
         self._await_passes()
+        internals.await_cache_copies(self.scheduler)
 
     def _await_passes(self) -> None:
         if self.receiver.device.type == "cuda":
