@@ -92,8 +92,8 @@ def test_a_qat_block_must_cover_the_rollouts_layers(configured):
     with pytest.raises(qrefit.RecipeError, match=r"cover different layers.*o_proj"):
         Manifest.resolve(config.model.path, recipe_of(config.rollout, config.actor))
     config = configured(BLOCK, "actor.fsdp_config.qat.enable=true")
-    with pytest.raises(qrefit.RecipeError, match="mode` is 'w4a16'"):
-        recipe_of(config.rollout, config.actor)
+    with pytest.raises(qrefit.RecipeError, match="nvfp4 in QAT"):
+        Manifest.resolve(config.model.path, recipe_of(config.rollout, config.actor))
 
 
 def test_the_mode_rollout_covers_dense_fp4(configured):

@@ -1,13 +1,14 @@
 """Makes vLLM on a CPU believe that it has a Blackwell GPU, so that its real post-processing builds those layouts.
 
 No kernel runs. FlashInfer's permutations are its own code. Its one compiled step, the scale interleave, is replaced
-by vLLM's plain PyTorch swizzle.
+by vLLM's plain PyTorch swizzle, and Marlin's repack by the one of vLLM's tests.
 """
 
 import os
 import sys
 
 import torch
+from vllm.model_executor.layers.quantization.utils.marlin_utils_test import get_weight_perm, marlin_weights
 from vllm.model_executor.layers.quantization.utils.mxfp8_utils import swizzle_mxfp8_scale
 from vllm.platforms import current_platform
 from vllm.platforms.interface import DeviceCapability, PlatformEnum
@@ -22,6 +23,11 @@ PROBES = ("", "_cutedsl", "_moe", "_trtllm_fused_moe", "_cutlass_fused_moe")
 def interleave(scales):
     matrices = scales.view(torch.uint8).reshape(-1, *scales.shape[-2:])
     return torch.cat([swizzle_mxfp8_scale(each, len(each), 32 * each.shape[1]) for each in matrices])
+
+
+def marlin_repack(packed, size_k, size_n, num_bits):
+    codes = (packed[:, None] >> 4 * torch.arange(8)[:, None]) & 15
+    return marlin_weights(codes.flatten(0, 1), size_k, size_n, num_bits, get_weight_perm(num_bits))
 
 
 def claim_deep_gemm(major):
@@ -49,6 +55,7 @@ def claim_blackwell():
         if name.startswith("vllm.model_executor") or module is flashinfer:
             vars(module).update(dict.fromkeys(probes & vars(module).keys(), lambda: True))
     torch.ops._C.mxfp4_experts_quant_supported = torch.ops._C.cutlass_scaled_mm_supports_fp4 = lambda capability: True
+    torch.ops._C.gptq_marlin_repack = marlin_repack
     torch.accelerator.current_device_index = lambda: "cpu"
     torch.Tensor.cuda = lambda self, *_, **__: self
     torch.cuda.memory.get_allocator_backend = lambda: None

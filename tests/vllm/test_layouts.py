@@ -29,14 +29,16 @@ CASES = {
     "mixed-w4a4": Case(Recipe("mxfp8", "mxfp4", activations=False), "CutlassExpertsMxfp4"),
     "mxfp8": Case(Recipe("mxfp8", "mxfp8"), "TrtLlmFp8ExpertsModular"),
     "nvfp4": Case(Recipe("nvfp4", "nvfp4"), "FlashInferCuteDslNvFp4LinearKernel TrtLlmNvFp4ExpertsModular"),
-    "int4": Case(Recipe("int4", "int4"), "MarlinLinearKernel"),
+    "int4": Case(Recipe("int4", "int4"), "MarlinLinearKernel MarlinExperts"),
     "fp8": Case(Recipe("fp8", "fp8"), "TritonExperts", "triton", "triton"),
     "bf16": Case(Recipe(), "TritonExperts", moe="triton"),
 }
 
 
 def differing(state, reference):
-    return sorted(name for name in state | reference if state.get(name) != reference.get(name))
+    """vLLM loads INT4's `weight_shape`, and never reads it. No sync sends it."""
+    names = (name for name in state | reference if not name.endswith("weight_shape"))
+    return sorted(name for name in names if state.get(name) != reference.get(name))
 
 
 @pytest.mark.parametrize("case", CASES.values(), ids=CASES)

@@ -20,10 +20,10 @@ def check(checkpoint: Weights, url: Url, api_key: ApiKey = None, device: Device 
     import qrefit
     from qrefit._check import CheckFailed
     from qrefit._mismatch.trainer import load_trainer
-    from qrefit._weights import Checkpoint
+    from qrefit._weights.widened import open_source
     from qrefit.engines._embedded.engine import _usable
 
-    weights, where = Checkpoint(checkpoint), _usable(device)
+    weights, where = open_source(checkpoint), _usable(device)
     if weights.config.get("quantization_config"):
         raise qrefit.QrefitError(
             f"{checkpoint} is quantized. Give the BF16 checkpoint that the server's was made from."

@@ -14,7 +14,7 @@ from rich.text import Text
 
 from qrefit._cli.options import Frozen, Ignore, Json, Linear, Model, Moe, RecipeFile, ScaleRule, build_recipe
 from qrefit._cli.reporting import out, print_json, printable
-from qrefit._errors import QrefitError
+from qrefit._errors import QrefitError, RecipeError
 
 if TYPE_CHECKING:
     from qrefit._manifest import Entry, Manifest
@@ -29,8 +29,8 @@ _ESTIMATE = (
 )
 
 
-def _option(metavar: str, help: str) -> Any:
-    return typer.Option(metavar=metavar, help=help, rich_help_panel="Traffic", show_default=False)
+def _option(metavar: str, help: str, panel: str = "Traffic") -> Any:
+    return typer.Option(metavar=metavar, help=help, rich_help_panel=panel, show_default=False)
 
 
 def sglang_shares(manifest: "Manifest", tp_size: int, ep_size: int) -> list["Share"]:
@@ -40,7 +40,8 @@ def sglang_shares(manifest: "Manifest", tp_size: int, ep_size: int) -> list["Sha
     from qrefit.engines.sglang import _splits
 
     config, sizes = manifest.config or {}, {"tp_size": tp_size, "ep_size": ep_size}
-    _splits.refuse_cut_blocks(manifest.entries, config, sizes)
+    for misfit in _splits.cut_blocks(manifest.entries, config, sizes):
+        raise RecipeError(misfit.error)
 
     def splits(entry: "Entry") -> tuple[Split, ...]:
         experts = ((0, ep_size, tp_size // ep_size),) if entry.count > 1 else ()
@@ -110,6 +111,8 @@ def plan(
     frozen: Frozen = None,
     scale_rule: ScaleRule = None,
     json: Json = False,
+    engine: Annotated[str | None, _option("NAME", "sglang or vllm: show what a launch would do.", "Launch")] = None,
+    gpu: Annotated[str | None, _option("GPU", "Such as h100, b200 or 9.0. By default this host's.", "Launch")] = None,
     trainer_ranks: Annotated[int | None, _option("N", "The ranks of an FSDP2 trainer. 1 by default.")] = None,
     tp_size: Annotated[int | None, _option("N", "All the ranks of one engine. 1 by default.")] = None,
     ep_size: Annotated[int | None, _option("N", "The groups of them that share out the experts. 1 by default.")] = None,
@@ -118,14 +121,17 @@ def plan(
 ) -> None:
     """Show each group of layers with its format, the reason, and its size before and after. Loads no weights.
 
+    Without a format, a quantized checkpoint is shown as it is stored.
     With any of the traffic options, also estimate the bytes that each rank sends or receives in a sync.
     """
+    from qrefit._cli.planned import planned
     from qrefit._link.costs import memory_costs
-    from qrefit._manifest import Manifest
     from qrefit._manifest.overview import overview
 
     sizes = _checked_sizes(link_gbps, trainer_ranks=trainer_ranks, tp_size=tp_size, ep_size=ep_size, replicas=replicas)
-    manifest = Manifest.resolve(model, build_recipe(recipe, linear, moe, ignore, frozen, scale_rule))
+    splits = {name: size for name, size in (("tp_size", tp_size), ("ep_size", ep_size)) if size}
+    asked = build_recipe(recipe, linear, moe, ignore, frozen, scale_rule)
+    manifest, launch, stored = planned(model, asked, engine, gpu, splits)
     rows = overview(manifest.entries)
     before, after = sum(row.bytes_before for row in rows), sum(row.bytes_after for row in rows)
     costs = memory_costs(manifest)
@@ -135,7 +141,8 @@ def plan(
         groups = [dataclasses.asdict(row) for row in rows]
         memory = [dataclasses.asdict(cost) for cost in costs]
         about |= {"bytes_before": before, "bytes_after": after, "groups": groups, "memory": memory}
-        print_json(about | {"traffic": traffic} if traffic else about)
+        more = {"traffic": traffic, "launch": launch, "stored": stored}
+        print_json(about | {key: value for key, value in more.items() if value})
         return
 
     table = Table(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False, collapse_padding=True)
@@ -172,5 +179,10 @@ def plan(
     out.print("", modes)
     if traffic:
         _print_traffic(traffic)
-    if not (manifest.recipe.linear or manifest.recipe.moe):
+    if launch:
+        flags = " ".join(f"--{name.replace('_', '-')} {value}".removesuffix(" True") for name, value in launch.items())
+        out.print("", Text(printable(f"The launch gets {flags}")), soft_wrap=True)
+    if stored:
+        out.print("", Text(printable(stored)), soft_wrap=True)
+    elif not (manifest.recipe.linear or manifest.recipe.moe):
         out.print("Nothing is quantized. Choose formats with --linear and --moe, or give a --recipe.", soft_wrap=True)

@@ -8,7 +8,7 @@ import typer
 from qrefit._cli.options import Json
 from qrefit._cli.reporting import out, print_json, printable
 
-Weights = Annotated[str, typer.Argument(metavar="CHECKPOINT", help="A BF16 checkpoint's folder, or a hub id.")]
+Weights = Annotated[str, typer.Argument(metavar="CHECKPOINT", help="A BF16 or FP8 checkpoint's folder, or a hub id.")]
 Url = Annotated[str, typer.Argument(metavar="URL", help="The server, such as http://127.0.0.1:30000.")]
 ApiKey = Annotated[
     str | None, typer.Option("--api-key", metavar="KEY", envvar="QREFIT_API_KEY", help="The server's admin key.")
@@ -18,9 +18,9 @@ ApiKey = Annotated[
 def push(checkpoint: Weights, url: Url, api_key: ApiKey = None, json: Json = False) -> None:
     """Refit a running server with a checkpoint, quantized by the server's recipe."""
     import qrefit
-    from qrefit._weights import Checkpoint
+    from qrefit._weights.widened import open_source
 
-    weights = Checkpoint(checkpoint)
+    weights = open_source(checkpoint)
     with qrefit.connect(url, api_key=api_key) as link:
         report = link.sync(weights)
     if json:

@@ -11,6 +11,7 @@ from urllib.parse import urlsplit
 from qrefit._connect import connect
 from qrefit._errors import QrefitError, RecipeError
 from qrefit._weights import Checkpoint
+from qrefit._weights.widened import open_source
 from qrefit.engines.sglang._settings import LOADER
 
 LISTEN_SECONDS = 60
@@ -25,7 +26,7 @@ def serve(arguments: Mapping[str, Any]) -> None:
     if refittable and arguments.get("use_ray"):
         raise RecipeError("qrefit serve starts SGLang's HTTP server. Leave out --use-ray.")
     if refittable and arguments.get("load_format") == "dummy":
-        checkpoint = Checkpoint(arguments["model_path"], arguments.get("revision"))
+        checkpoint = open_source(arguments["model_path"], arguments.get("revision"))
 
     from sglang.srt.plugins import load_plugins
 

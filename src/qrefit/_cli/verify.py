@@ -12,9 +12,9 @@ SHOWN = 20
 def verify(checkpoint: Weights, url: Url, api_key: ApiKey = None, json: Json = False) -> None:
     """Check that a server holds what a cold load of a checkpoint would. Changes nothing; exits 1 on a difference."""
     import qrefit
-    from qrefit._weights import Checkpoint
+    from qrefit._weights.widened import open_source
 
-    weights = Checkpoint(checkpoint)
+    weights = open_source(checkpoint)
     with qrefit.connect(url, api_key=api_key) as link:
         differing = list(link.verify(weights))
     if json:

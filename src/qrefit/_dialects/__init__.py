@@ -4,11 +4,21 @@ from qrefit._dialects.compressed import CompressedTensorsDialect
 from qrefit._dialects.dialect import Dialect, members, unquantized_modules
 from qrefit._dialects.modelopt import ModelOptDialect
 from qrefit._dialects.native import NativeDialect
-from qrefit._dialects.reading import read_config
+from qrefit._dialects.reading import cache_settings, read_config, why_foreign
 from qrefit._dialects.sglang import SGLangDialect
 from qrefit._errors import RecipeError
 
-__all__ = ["DIALECTS", "Dialect", "SGLangDialect", "get_dialect", "members", "read_config", "unquantized_modules"]
+__all__ = [
+    "DIALECTS",
+    "Dialect",
+    "SGLangDialect",
+    "cache_settings",
+    "get_dialect",
+    "members",
+    "read_config",
+    "unquantized_modules",
+    "why_foreign",
+]
 
 DIALECTS: dict[str, Dialect] = {
     dialect.name: dialect

@@ -25,6 +25,7 @@ from qrefit._manifest.inventory import refuse_quantized
 from qrefit._recipe import Recipe
 from qrefit._weights import Checkpoint, model_of
 from qrefit._weights.stored_scales import StoredScales
+from qrefit._weights.widened import open_source
 from qrefit.engines.sglang._ignore import quantization_config as sglang_config
 
 
@@ -68,7 +69,7 @@ def write_checkpoint(
     dialect.check(manifest)
     if not any(entry.format for entry in manifest.entries):
         recipe._warn_unused(stacklevel=3)
-    weights = Checkpoint(model) if module is None else model
+    weights = open_source(model) if module is None else model
     origin = weights.folder if module is None else origin_of(module)
     destination = checked_destination(folder, origin)
 

@@ -13,12 +13,13 @@ from qrefit._export.dtypes import holds_masters, shapes_of, with_stored_dtypes
 from qrefit._export.stream import Scales, export_stream
 from qrefit._manifest import Manifest
 from qrefit._manifest.choice import Chooser
-from qrefit._manifest.locate import model_config
+from qrefit._manifest.locate import model_config, quantization_of, without_quantization
 from qrefit._recipe import Recipe
 from qrefit._sender import quantized_runs
 from qrefit._storage import values_of
 from qrefit._weights import Checkpoint, model_of, named_tensors
 from qrefit._weights.scales import Handover
+from qrefit._weights.widened import is_source_for, open_source
 
 Pair = tuple[str, torch.Tensor]
 
@@ -48,7 +49,7 @@ def export(
     spelling = get_dialect(dialect)
     chooser = Chooser(recipe)
     if isinstance(weights, str | os.PathLike):
-        weights = Checkpoint(weights)
+        weights = open_source(weights)
     if config is None:
         config = weights.folder if isinstance(weights, Checkpoint) else model_of(weights)
     shapes = shapes_of(weights)
@@ -66,8 +67,10 @@ def export(
 
 
 def resolve_source(model: Any, recipe: Recipe) -> Manifest:
-    """The manifest of a model that is still in full precision."""
+    """The manifest of a model that is still in full precision, or of a checkpoint in FP8 that is to leave it."""
     config = model_config(model)
+    if isinstance(model, str | os.PathLike) and is_source_for(quantization_of(config), recipe):
+        return Manifest.resolve(model, recipe, config=without_quantization(config))
     for section in (config, config.get("text_config") or {}):
         if not isinstance(section, Mapping):
             raise RecipeError(f"`text_config` is a {type(section).__name__}, not a configuration. Repair config.json.")

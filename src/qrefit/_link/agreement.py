@@ -96,6 +96,8 @@ class Agreement:
         theirs = manifest.recipe
         ours = manifest.with_recipe(replace(recipe, activations=theirs.activations, frozen=theirs.frozen))
         if lines := ours.differences(manifest):
+            if manifest.wide:
+                lines.append(f"the engine has added {list(manifest.wide)} to `ignore`, since it cannot quantize them")
             raise SyncError(
                 f"The model's QAT (here) is not the engine's recipe (there): {'; '.join(lines)}. Nothing changed. "
                 "Call enable_qat(model, link.recipe)."

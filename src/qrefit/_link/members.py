@@ -181,7 +181,9 @@ def meet(ranks: Ranks, engine: Any, recipe: Recipe | None, settings: Callable[[]
                 f"This rank's engine (here) and that of {ranks.name([first])} (there) hold different models or "
                 f"recipes: {'; '.join(lines)}. Give each a link of its own."
             )
-        if recipe is not None and (lines := manifest.with_recipe(recipe).differences(manifest)):
+        if recipe is not None and (
+            lines := manifest.with_recipe(recipe._ignoring([*manifest.wide])).differences(manifest)
+        ):
             raise RecipeError(
                 f"The recipe given (here) is not the engine's (there): {'; '.join(lines)}. "
                 f"Use one recipe on both sides. The engine's is {manifest.recipe}."

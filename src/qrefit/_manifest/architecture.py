@@ -41,13 +41,25 @@ def compute_dtype(config: Mapping[str, Any]) -> torch.dtype:
     return torch.bfloat16
 
 
+def is_known_type(config: Mapping[str, Any]) -> bool:
+    import transformers
+
+    return str(config.get("model_type")) in transformers.CONFIG_MAPPING
+
+
 def meta_model(config: Mapping[str, Any], model_class: Any = None) -> Any:
     """The model that a `config.json` describes, without weights. No code from the checkpoint runs."""
     import transformers
 
     kind = str(config.get("model_type"))
-    if model_class is None and kind not in transformers.CONFIG_MAPPING:
-        raise UnknownArchitecture(f"transformers {transformers.__version__} does not know the model type {kind!r}.")
+    if model_class is None and not is_known_type(config):
+        # Engines, too, go by the class's name: Kimi-K2 is a DeepseekV3ForCausalLM under a type of its own.
+        classes = (getattr(transformers, str(name), None) for name in config.get("architectures") or ())
+        found = next(filter(None, (getattr(each, "config_class", None) for each in classes)), None)
+        if found is None:
+            raise UnknownArchitecture(f"transformers {transformers.__version__} does not know the model type {kind!r}.")
+        kind = found.model_type
+        config = {**config, "model_type": kind}
     with _blaming_the_config(kind):
         parsed = _parsed(config, model_class.config_class if model_class else transformers.CONFIG_MAPPING[kind])
         with torch.device("meta"), _counting_modules():

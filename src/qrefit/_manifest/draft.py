@@ -12,14 +12,13 @@ from qrefit._errors import RecipeError
 from qrefit._manifest import naming
 from qrefit._manifest.architecture import compute_dtype
 from qrefit._manifest.entry import DRAFT, Entry
-from qrefit._manifest.inventory import Shapes, from_shapes, is_computed
+from qrefit._manifest.inventory import Shapes, block_scales, from_shapes, is_computed
 from qrefit._manifest.manifest import Manifest
 from qrefit._recipe import Patterns
 
 # What a trainer puts before the names of a draft that has a checkpoint of its own.
 PREFIX = f"{DRAFT}."
 _SCALES = "_scale_inv"
-_BLOCK = 128
 
 
 def is_embedded(manifest: Manifest, name: str) -> bool:
@@ -39,11 +38,7 @@ def _is_narrow(dtype: torch.dtype) -> bool:
 
 def _block_fp8(shapes: Shapes) -> set[str]:
     return {
-        name
-        for name, (shape, dtype) in shapes.items()
-        if dtype == torch.float8_e4m3fn
-        and len(shape) == 2
-        and list(shapes.get(name + _SCALES, ((),))[0]) == [-(-size // _BLOCK) for size in shape]
+        name for name, scale in block_scales(shapes).items() if len(shapes[name][0]) == 2 and scale.endswith(_SCALES)
     }
 
 

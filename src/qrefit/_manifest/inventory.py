@@ -8,6 +8,7 @@ from dataclasses import dataclass, field, replace
 import torch
 
 from qrefit._errors import RecipeError
+from qrefit._formats import FORMATS
 from qrefit._manifest import naming
 from qrefit._manifest.entry import EXPERT, Entry
 
@@ -37,9 +38,38 @@ def is_computed(name: str) -> bool:
 def refuse_quantized(shapes: Shapes) -> None:
     """Raises for a weight that was quantized before, by any tool."""
     for name, (_, dtype) in shapes.items():
-        is_weight = name.endswith(("weight", "weight_packed", "_proj", "_proj_blocks"))
-        if is_weight and (dtype.itemsize == 1 or not dtype.is_floating_point):
+        if _is_quantized(name, dtype):
             raise RecipeError(f"{name} is {dtype}, so it is already quantized. Start from the BF16 weights.")
+
+
+def block_scales(shapes: Shapes) -> dict[str, str]:
+    """From each weight in block FP8 to its scales."""
+    found = {}
+    for name, (shape, dtype) in shapes.items():
+        if dtype == torch.float8_e4m3fn and len(shape) > 1:
+            grid = [*shape[:-2], *FORMATS["fp8"].scale_shape(*shape[-2:])]
+            for scale in (f"{name}_scale_inv", f"{name}_scale", f"{naming.module_of(name)}.scale"):
+                if scale in shapes and list(shapes[scale][0]) == grid:
+                    found[name] = scale
+    return found
+
+
+def widened(shapes: Shapes, dtype: torch.dtype) -> Shapes:
+    """The tensors once those in block FP8 are multiplied by their scales."""
+    scales = block_scales(shapes)
+    gone = set(scales.values())
+    return {
+        name: (shape, dtype if name in scales else was) for name, (shape, was) in shapes.items() if name not in gone
+    }
+
+
+def has_only_wide_weights(shapes: Shapes) -> bool:
+    return not any(_is_quantized(name, dtype) for name, (_, dtype) in shapes.items())
+
+
+def _is_quantized(name: str, dtype: torch.dtype) -> bool:
+    is_weight = name.endswith(("weight", "weight_packed", "_proj", "_proj_blocks"))
+    return is_weight and (dtype.itemsize == 1 or not dtype.is_floating_point)
 
 
 def split_stack(members: Sequence[str], shape: Sequence[int], dtype: torch.dtype) -> list[Entry]:

@@ -13,8 +13,9 @@ from torch import nn
 from qrefit._errors import RecipeError
 from qrefit._folders import read_json, weight_files
 from qrefit._manifest.config_checks import check_config
-from qrefit._manifest.inventory import Shapes
+from qrefit._manifest.inventory import Shapes, block_scales
 
+MODELOPT_FILE = "hf_quant_config.json"
 SAFETENSORS_DTYPES = {
     "BOOL": torch.bool,
     "U8": torch.uint8,
@@ -44,7 +45,11 @@ def model_config(model: Any, revision: str | None = None) -> dict[str, Any]:
 
 def _read_config(model: Any, revision: str | None) -> dict[str, Any]:
     if isinstance(model, str | os.PathLike):
-        return read_json(_config_file(os.fspath(model), revision), RecipeError)
+        file = _config_file(os.fspath(model), revision)
+        stated = read_json(file, RecipeError)
+        if not quantization_of(stated) and not os.path.exists(os.path.expanduser(model)):
+            _fetch_modelopt_file(os.fspath(model), file.parent.name)
+        return with_modelopt_file(stated, file.parent)
     if isinstance(model, Mapping):
         try:
             return json.loads(json.dumps(dict(model), default=lambda value: str(value).removeprefix("torch.")))
@@ -64,6 +69,30 @@ def _read_config(model: Any, revision: str | None) -> dict[str, Any]:
         if dtype in (torch.float16, torch.bfloat16):
             settings["dtype"] = str(dtype).removeprefix("torch.")
     return settings
+
+
+def with_modelopt_file(config: dict[str, Any], folder: Path) -> dict[str, Any]:
+    """ModelOpt may state a checkpoint's format only in a file beside `config.json`."""
+    if quantization_of(config) or not (folder / MODELOPT_FILE).is_file():
+        return config
+    return config | {
+        "quantization_config": {"quant_method": "modelopt"} | read_json(folder / MODELOPT_FILE, RecipeError)
+    }
+
+
+def _fetch_modelopt_file(model: str, commit: str) -> None:
+    from huggingface_hub import hf_hub_download, try_to_load_from_cache
+    from huggingface_hub.errors import EntryNotFoundError
+
+    if try_to_load_from_cache(model, MODELOPT_FILE, revision=commit) is None:  # The cache also notes what is absent.
+        try:
+            hf_hub_download(model, MODELOPT_FILE, revision=commit)
+        except EntryNotFoundError:
+            pass
+        except Exception as error:
+            raise RecipeError(
+                f"The hub did not say whether {model} has {MODELOPT_FILE} ({type(error).__name__}). Try again."
+            ) from error
 
 
 def model_class(model: nn.Module) -> type:
@@ -107,17 +136,32 @@ def quantization_of(config: Mapping[str, Any]) -> Any:
     """A configuration's `quantization_config`, in any of the places where checkpoints keep it."""
     text = config.get("text_config")
     nested = text.get("quantization_config") if isinstance(text, Mapping) else None
-    return config.get("quantization_config") or nested or config.get("compression_config")
+    found = config.get("quantization_config") or nested or config.get("compression_config")
+    if isinstance(found, Mapping) and config.get("expert_dtype"):  # DeepSeek-V4 states this one level up.
+        return {**found, "expert_dtype": config["expert_dtype"]}
+    return found
 
 
-def stored_quantized(model: Any, config: Mapping[str, Any]) -> frozenset[str]:
-    """The dense weights that a folder holds quantized, which its `quantization_config` does not always tell."""
+def without_quantization(config: Mapping[str, Any]) -> dict[str, Any]:
+    """The configuration of the same model in full precision."""
+    plain = {key: value for key, value in config.items() if key not in ("quantization_config", "compression_config")}
+    text = plain.get("text_config")
+    return plain | {"text_config": without_quantization(text)} if isinstance(text, Mapping) else plain
+
+
+def stored_quantized(model: Any, config: Mapping[str, Any], format: str | None) -> frozenset[str]:
+    """The dense weights that a folder holds quantized, which its `quantization_config` does not always tell.
+
+    Block FP8 does not count if the dense layers are to have another `format`, since it is widened first.
+    """
     if not isinstance(model, str | os.PathLike) or not os.path.isdir(os.path.expanduser(model)):
         return frozenset()
     if not quantization_of(config):
         return frozenset()
     files = weight_files(Path(model).expanduser(), RecipeError)
     shapes = _file_shapes([file for file in files if file.is_file()], skipped=".experts.")
+    if format not in (None, "fp8") and block_scales(shapes):
+        return frozenset()
     narrow = (name.removesuffix("_packed") for name, (_, dtype) in shapes.items() if dtype.itemsize == 1)
     return frozenset(name for name in narrow if name.endswith(".weight"))
 

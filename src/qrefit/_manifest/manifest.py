@@ -6,7 +6,7 @@ import os
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Any
 
 import torch
@@ -15,10 +15,10 @@ from torch import nn
 from qrefit._errors import RecipeError
 from qrefit._formats import FORMATS
 from qrefit._manifest import naming
-from qrefit._manifest.architecture import UnknownArchitecture, from_model, meta_model
+from qrefit._manifest.architecture import UnknownArchitecture, compute_dtype, from_model, is_known_type, meta_model
 from qrefit._manifest.choice import apply_recipe, stores_inputs, summary
 from qrefit._manifest.entry import Entry, Piece, Source
-from qrefit._manifest.inventory import COMPUTED, from_shapes
+from qrefit._manifest.inventory import COMPUTED, Inventory, Shapes, from_shapes, has_only_wide_weights, widened
 from qrefit._manifest.locate import checkpoint_shapes, model_class, model_config, stored_quantized
 from qrefit._recipe import Recipe
 from qrefit._recipe.activations import Activations, checked_activations
@@ -44,6 +44,8 @@ class Manifest:
     # In an engine's manifest, what its kernels do with activations. `recipe` says only what it was launched with.
     kernels: Activations | None = None
     stored: frozenset[str] = frozenset()  # As in Chooser.
+    # Those patterns of the recipe's `ignore` that an engine has added since it cannot serve them, with its reasons.
+    wide: dict[str, str] = field(default_factory=dict)
 
     @classmethod
     def resolve(
@@ -54,16 +56,9 @@ class Manifest:
         `revision` is a hub model's. `config` takes the place of the model's own `config.json`.
         """
         config = model_config(model if config is None else config, revision)
-        stored = stored_quantized(model, config) | getattr(recipe, "_stored", frozenset())
-        try:
-            found = from_model(meta_model(config, model_class(model) if isinstance(model, nn.Module) else None), stored)
-        except UnknownArchitecture as error:
-            shapes = checkpoint_shapes(model, revision) if isinstance(model, str | os.PathLike) else None
-            if not shapes:
-                raise RecipeError(
-                    f"{error} Give a folder with its safetensors files, or update transformers."
-                ) from None
-            found = from_shapes(shapes)
+        stored = stored_quantized(model, config, getattr(recipe, "linear", None))
+        stored |= getattr(recipe, "_stored", frozenset())
+        found = _inventory(model, config, revision, stored)
         entries = apply_recipe(found.entries, recipe, found.tied, found.extras, stored)
         names = found.tied, found.extras, found.stacked, found.renames, found.origins
         return cls(entries, recipe, config, *names, stored=stored)
@@ -74,6 +69,15 @@ class Manifest:
         if recipe.activations == self.kernels:
             entries = tuple(replace(e, activations=stores_inputs(self.recipe, e.format)) for e in entries)
         return replace(self, entries=entries + self.draft, recipe=recipe, kernels=None)
+
+    def keeping_wide(self, wide: Mapping[str, str]) -> "Manifest":
+        """The same without a format for the layers that these patterns match, each for the reason given."""
+        if not wide:
+            return self
+        fitted = self.with_recipe(self.recipe._ignoring(list(wide)))
+        reasons = {f"ignored by {pattern}": reason for pattern, reason in wide.items()}
+        entries = tuple(replace(entry, reason=reasons.get(entry.reason, entry.reason)) for entry in fitted.entries)
+        return replace(fitted, entries=entries, wide=self.wide | dict(wide), kernels=self.kernels)
 
     @cached_property
     def own(self) -> tuple[Entry, ...]:
@@ -192,6 +196,7 @@ class Manifest:
             "extras": list(self.extras),
             "stacked": list(self.stacked),
             "kernels": self.kernels,
+            "wide": self.wide,
         }
 
     @classmethod
@@ -213,7 +218,8 @@ class Manifest:
             names = tied, tuple(data["extras"]), tuple(data["stacked"])
             kernels = None if data.get("kernels") is None else checked_activations(data["kernels"])
             stored = frozenset(entry.name for entry in entries if entry.format and not entry.is_draft)
-            return cls(tuple(entries), recipe, data["config"], *names, None, dict(data["origins"]), kernels, stored)
+            rest = [None, dict(data["origins"]), kernels, stored, dict(data.get("wide", {}))]
+            return cls(tuple(entries), recipe, data["config"], *names, *rest)
         except (AttributeError, LookupError, TypeError, ValueError) as error:
             raise RecipeError(
                 f"The manifest cannot be read ({error!r}). Use one version of qrefit on both sides."
@@ -221,6 +227,23 @@ class Manifest:
 
     def __repr__(self) -> str:
         return f"Manifest({len(self.entries)} entries, {self.recipe}, digest {self.digest[:12]})"
+
+
+def _inventory(model: Any, config: dict[str, Any], revision: str | None, stored: frozenset[str]) -> Inventory:
+    """transformers describes the types that it knows. For others the checkpoint's own tensors say more than a class."""
+
+    @cache
+    def shapes() -> Shapes:
+        return checkpoint_shapes(model, revision) if isinstance(model, str | os.PathLike) else {}
+
+    if not is_known_type(config) and shapes() and has_only_wide_weights(shapes()):
+        return from_shapes(shapes())
+    try:
+        return from_model(meta_model(config, model_class(model) if isinstance(model, nn.Module) else None), stored)
+    except UnknownArchitecture as error:
+        if not shapes():
+            raise RecipeError(f"{error} Give a folder with its safetensors files, or update transformers.") from None
+        return from_shapes(widened(shapes(), compute_dtype(config)))
 
 
 def _digest(entries: Sequence[Entry]) -> str:

@@ -17,6 +17,8 @@ _QAT_MODES = {
     "mxfp4": (None, "mxfp4"),
     "nvfp4": (None, "nvfp4"),
     "int4": (None, "int4"),
+    "w4a16": ("nvfp4", "nvfp4"),
+    "w4a4": ("nvfp4", "nvfp4"),
     "mxfp4_mxfp8": ("mxfp8", "mxfp4"),
 }
 _QAT_BLOCKS = ("actor.megatron.qat", "actor.fsdp_config.qat", "actor.qat")
@@ -59,6 +61,9 @@ def verl_settings(actor_rollout_ref: object) -> dict[str, Any]:
             linear, moe = modes[mode]
             ignore = checked_patterns(f"{path}.ignore_patterns", block.get("ignore_patterns"))
             qat = {"linear": linear, "moe": moe, "ignore": ignore}
+            if mode in ("w4a16", "w4a4"):  # verl's own modes, which also decide about its rollout.
+                settings |= qat if rollout["quantization"] is None else {}
+                settings.setdefault("activations", mode == "w4a4")
             if "int4" in (linear, moe) and settings.get("group_size"):
                 qat["group_size"] = settings["group_size"]
             if settings.setdefault("qat", qat) != qat:

@@ -54,6 +54,12 @@ def _compile(pattern: str) -> Any:
     return None
 
 
+def _needed_component(glob: str) -> str:
+    """One that every name which the glob matches has, or "". A number tells the most names apart."""
+    literal = [] if "[" in glob else [part for part in glob.split(".") if "*" not in part and "?" not in part]
+    return max(reversed(literal), key=str.isdecimal, default="")
+
+
 class Patterns:
     """Matches names, and remembers which patterns have matched none so far."""
 
@@ -61,15 +67,17 @@ class Patterns:
         self._unused = dict.fromkeys(patterns)
         self._budget = Budget()
         self._expressions: list[tuple[str, Any]] = []
-        self._globs: list[tuple[str, re.Pattern[str]]] = []
+        self._globs: dict[str, list[tuple[int, str, re.Pattern[str]]]] = {}  # By `_needed_component`.
         # A checkpoint's ignore list may spell out thousands of names, so plain ones are looked up and not scanned.
         self._plain: dict[tuple[str, ...], list[str]] = {}
-        for pattern in patterns:
+        for place, pattern in enumerate(patterns):
             compiled = _compile(pattern)
             if compiled is None:
                 self._plain.setdefault(tuple(pattern.strip(".").split(".")), []).append(pattern)
+            elif pattern.startswith("re:"):
+                self._expressions.append((pattern, compiled))
             else:
-                (self._expressions if pattern.startswith("re:") else self._globs).append((pattern, compiled))
+                self._globs.setdefault(_needed_component(pattern), []).append((place, pattern, compiled))
         self._lengths = sorted({len(components) for components in self._plain})
         self._empty = not patterns
 
@@ -88,8 +96,9 @@ class Patterns:
             for pattern, compiled in self._expressions
             if self._budget.matches(pattern, compiled, module) or self._budget.matches(pattern, compiled, name)
         ]
-        hits += [pattern for pattern, compiled in self._globs if compiled.match(f".{name}.")]
         components = tuple(name.split("."))
+        globs = (glob for component in {"", *components} for glob in self._globs.get(component, ()))
+        hits += [pattern for _, pattern, _ in sorted(glob for glob in globs if glob[2].match(f".{name}."))]
         for length in self._lengths:
             for start in range(len(components) - length + 1):
                 hits += self._plain.get(components[start : start + length], ())

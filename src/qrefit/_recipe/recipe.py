@@ -119,6 +119,13 @@ class Recipe:
         """Unlike `dataclasses.replace`, this keeps the check of a `qat` block."""
         return self._from_dict(self._to_dict() | {"activations": activations})
 
+    def _ignoring(self, patterns: Sequence[str]) -> "Recipe":
+        """The same with more patterns in `ignore`, and in that of its `qat` block."""
+        recipe = copy.copy(self)
+        object.__setattr__(recipe, "ignore", checked_patterns("ignore", (*self.ignore, *patterns)))
+        object.__setattr__(recipe, "_qat", self._qat and self._qat._ignoring(patterns))
+        return recipe
+
     def _with_stored(self, names: frozenset[str]) -> "Recipe":
         recipe = copy.copy(self)
         object.__setattr__(recipe, "_stored", names)

@@ -15,7 +15,7 @@ from safetensors import SafetensorError, safe_open
 from qrefit._errors import QrefitError
 from qrefit._folders import COMPANIONS, Snapshot, read_json, weight_files
 from qrefit._manifest.inventory import Shapes
-from qrefit._manifest.locate import SAFETENSORS_DTYPES
+from qrefit._manifest.locate import SAFETENSORS_DTYPES, with_modelopt_file
 
 
 class _Place(NamedTuple):
@@ -60,8 +60,11 @@ class Checkpoint(Mapping[str, torch.Tensor]):
     @cached_property
     def config(self) -> dict[str, Any]:
         """The contents of `config.json`."""
+        return self._read_config()
+
+    def _read_config(self) -> dict[str, Any]:
         with self._reading(file := self.folder / "config.json"):
-            return read_json(file)
+            return with_modelopt_file(read_json(file), self.folder)
 
     @property
     def generation_config(self) -> dict[str, Any]:
@@ -74,7 +77,10 @@ class Checkpoint(Mapping[str, torch.Tensor]):
         return {name: (place.shape, place.dtype) for name, place in self._places.items()}
 
     def __getitem__(self, name: str) -> torch.Tensor:
-        file, start, shape, dtype = self._places[name]
+        return self._read(name, self._places[name])
+
+    def _read(self, name: str, place: _Place) -> torch.Tensor:
+        file, start, shape, dtype = place
         tensor = torch.empty(shape, dtype=dtype, device="cpu")
         with self._reading(file), file.open("rb") as stream:
             stream.seek(start)

@@ -3,13 +3,14 @@
 import json
 import os
 import warnings
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
 from qrefit._dialects import read_config
 from qrefit._errors import RecipeError
-from qrefit._manifest import Manifest
+from qrefit._manifest import Entry, Manifest
 from qrefit._manifest.choice import summary
 from qrefit._manifest.config_checks import check_config
 from qrefit._manifest.locate import model_config
@@ -53,27 +54,41 @@ def served_manifest(
         nested = key.endswith("_config") and isinstance(value, dict) and isinstance(config.get(key), dict)
         config[key] = config[key] | value if nested else value
     manifest = Manifest.resolve(model, recipe, revision=revision, config=config)
-    return replace(manifest, kernels=kernels_of(overrides.get(KEY, {})))
+    settings = overrides.get(KEY, {})
+    with _allowing_unused_patterns():
+        return replace(manifest.keeping_wide(settings.get("wide", {})), kernels=kernels_of(settings))
 
 
-def stated_recipe(quantization_config: Any) -> Recipe | None:
+def stated_recipe(quantization_config: Any, entries: Sequence[Entry] = ()) -> Recipe | None:
     """The recipe that a configuration stands for, or None if it is none of our formats."""
-    recipe = read_config(quantization_config)
+    recipe = read_config(quantization_config, entries)
     if recipe is None or "nvfp4" in (recipe.linear, recipe.moe):
         return recipe
     # For the other formats SGLang's back end decides about activations, whatever the configuration says.
     return replace(recipe, activations=True)
 
 
-def apply_stated(manifest: Manifest, recipe: Recipe) -> Manifest:
+@contextmanager
+def _allowing_unused_patterns() -> Iterator[None]:
+    """Published ignore lists name draft heads and towers that the manifest does not hold."""
     with warnings.catch_warnings():
-        # Published ignore lists name draft heads and towers that the manifest does not hold.
         warnings.filterwarnings("ignore", "`ignore` has a pattern that matches nothing")
-        return manifest.with_recipe(recipe)
+        yield
 
 
-def require_same_formats(manifest: Manifest, stated: Recipe, where: str, remedy: str) -> None:
-    theirs = apply_stated(manifest, stated).entries
+def apply_stated(manifest: Manifest, recipe: Recipe) -> Manifest:
+    with _allowing_unused_patterns():
+        return manifest.with_recipe(recipe).keeping_wide(manifest.wide)
+
+
+def as_stated(manifest: Manifest, quantization_config: Any) -> Manifest:
+    """The model in the formats that a configuration states. Without any that qrefit knows, it has none."""
+    recipe = stated_recipe(quantization_config, manifest.entries) or Recipe()
+    return apply_stated(replace(manifest, wide={}), recipe)
+
+
+def require_same_formats(manifest: Manifest, stated: Manifest, where: str, remedy: str) -> None:
+    theirs = stated.entries
     pairs = [(ours, other) for ours, other in zip(manifest.entries, theirs, strict=True) if ours.format != other.format]
     if pairs:
         kind = pairs[0][0].format, pairs[0][1].format

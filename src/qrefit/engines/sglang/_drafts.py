@@ -59,8 +59,11 @@ class Draft:
         return draft.with_draft(manifest, self.shapes, shared)
 
 
-def draft_arguments(manifest: Manifest, arguments: Mapping[str, Any]) -> tuple[dict[str, Any], bool]:
-    """What to add to a launch, and whether its draft is known to be in full precision."""
+def draft_arguments(manifest: Manifest, arguments: Mapping[str, Any], *, widens: bool) -> tuple[dict[str, Any], bool]:
+    """What to add to a launch, and whether its draft is known to be in full precision.
+
+    `widens` says that the checkpoint is in FP8, and the model is served in another format.
+    """
     if not isinstance(arguments.get(PATH), str | os.PathLike | None):
         raise RecipeError(f"{PATH} must be text, not {repr(arguments[PATH])[:60]}.")
     if (found := Draft.find(manifest, arguments)) is None:
@@ -77,6 +80,11 @@ def draft_arguments(manifest: Manifest, arguments: Mapping[str, Any]) -> tuple[d
     found.added_to(manifest)
     added: dict[str, Any] = {PATH: pinned(arguments[PATH])} if arguments.get(PATH) else {}
     wide = bool(found.shapes) and draft.is_wide(found.shapes)
+    if widens and not wide:
+        raise RecipeError(
+            "SGLang would load the quantized draft in the model's new format. Convert the checkpoint with "
+            "`qrefit export` first, which leaves the draft in full precision."
+        )
     has_quantized_experts = any(entry.format and entry.role == "expert" for entry in manifest.entries)
     if wide and has_quantized_experts and arguments.get("moe_a2a_backend") in (None, "none"):
         # It would take the model's back end, which was chosen for another format.

@@ -7,33 +7,40 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from qrefit._dialects import SGLangDialect
+from qrefit._dialects import SGLangDialect, cache_settings, why_foreign
 from qrefit._errors import RecipeError
 from qrefit._folders import pinned
 from qrefit._formats import FORMATS
 from qrefit._manifest import Manifest
-from qrefit._manifest.locate import model_config, quantization_of
+from qrefit._manifest.locate import MODELOPT_FILE, model_config, quantization_of
 from qrefit._recipe import Recipe
 from qrefit._recipe.activations import FLOAT_SCALES, Activations
+from qrefit._weights.widened import is_source_for
 from qrefit.engines.sglang._backends import FP4_GEMM, FP8_GEMM, MOE, choose_backends
 from qrefit.engines.sglang._configuration import (
     METHODS,
     QUANTIZATION,
     apply_stated,
+    as_stated,
     read_overrides,
     require_same_formats,
     served_manifest,
     stated_recipe,
 )
 from qrefit.engines.sglang._drafts import draft_arguments
+from qrefit.engines.sglang._fit import fitted
 from qrefit.engines.sglang._ignore import quantization_config
 from qrefit.engines.sglang._models import check_model, refuse_mixed_formats, shared_expert_arguments
 from qrefit.engines.sglang._settings import KEY, LOADER, Settings
-from qrefit.engines.sglang._splits import refuse_cut_blocks
 from qrefit.engines.sglang._target import Target, find_target, is_old
 from qrefit.engines.sglang._unsupported import refuse_unsupported
 
 OVERRIDES = "json_model_override_args"
+_CHECKPOINT = "The checkpoint"
+_REMEDIES = {
+    OVERRIDES: "Leave out its quantization_config, or the recipe.",
+    _CHECKPOINT: "Start from the BF16 checkpoint, or with load_format='dummy' and a first sync.",
+}
 _DTYPES = {"bfloat16": "bfloat16", "float16": "float16", "half": "float16"}
 
 
@@ -48,7 +55,7 @@ def launch_args(
     """Keywords for an `sglang.Engine` that qrefit can refit: `sglang.Engine(**launch_args(model, recipe))`.
 
     Args:
-        model: A checkpoint's folder, or a hub id. A BF16 checkpoint is quantized as the engine loads it.
+        model: A checkpoint's folder, or a hub id. A checkpoint in BF16 or FP8 gets the recipe's formats as it loads.
         recipe: Without one, the `quantization_config` in `json_model_override_args` or in the checkpoint decides. If
             that is INT4 or none of qrefit's formats, the arguments come back untouched, with a warning.
         capability: The GPU's, such as `(10, 0)`. By default that of this host's GPU.
@@ -95,7 +102,12 @@ def launch_args(
 
     refuse_unsupported(arguments, version, pauses_stages=not is_old(version))
     arguments |= _settle_dtype(config, overrides, arguments)
-    manifest = _effective_manifest(path, revision, overrides, recipe, asked, on_disk, method)
+    if widens := bool(recipe and is_source_for(on_disk, recipe)):
+        on_disk = None
+    fallback = Recipe() if asked else Recipe(method or None, method or None)
+    served = served_manifest(path, overrides, recipe or fallback, revision)
+    stated_in = {OVERRIDES: recipe and quantization_of(overrides), _CHECKPOINT: on_disk}
+    manifest = _effective_manifest(served, None if recipe else asked, stated_in, arguments, old=is_old(version))
     refuse_mixed_formats(manifest)
     formats = {FORMATS[entry.format].family for entry in manifest.entries if entry.format}
     if method and not any(method in METHODS[format] for format in formats):
@@ -103,7 +115,6 @@ def launch_args(
     arguments.pop("quantization", None)
 
     target = find_target(version, capability, arguments.get("device"), quantized=bool(formats))
-    refuse_cut_blocks(manifest.entries, manifest.config or {}, arguments)
     backends = choose_backends(manifest, target, arguments)
     check_model(manifest, target, mxfp8_as_fp8=backends.mxfp8_as_fp8)
     if backends.rounds_fp8_scales:
@@ -116,12 +127,14 @@ def launch_args(
     kernels = backends.activations(manifest.recipe)
 
     if quantization := quantization_config(manifest, SGLangDialect(mxfp8_as_fp8=backends.mxfp8_as_fp8)):
-        overrides[QUANTIZATION] = quantization
+        overrides[QUANTIZATION] = quantization | cache_settings(asked)
+    elif stored and "quantization" in stored:
+        raise RecipeError(f"SGLang would follow {MODELOPT_FILE}, where the recipe has no format. Remove that file.")
     elif stored:
         overrides[QUANTIZATION] = None
     if formats == {"nvfp4"} and target.family >= 10:
         arguments["quantization"] = "modelopt_fp4"  # SGLang goes by this when it picks the experts' back end.
-    for_draft, wide_draft = draft_arguments(manifest, arguments)
+    for_draft, wide_draft = draft_arguments(manifest, arguments, widens=widens)
     settings = Settings(
         recipe=manifest.recipe,
         digest=manifest.digest,
@@ -130,6 +143,7 @@ def launch_args(
         weight_only=backends.weight_only,
         kernels=None if kernels == manifest.recipe.activations else kernels,
         wide_draft=wide_draft,
+        wide=manifest.wide,
     )
     loaders = arguments.get("custom_weight_loader") or []
     return {
@@ -165,9 +179,9 @@ def _check_kinds(server_args: Mapping[str, Any]) -> None:
 def _foreign(asked: Any, on_disk: Any, method: str, recipe: Recipe | None) -> str | None:
     """Why this engine is for SGLang alone to quantize, if it is."""
     for where, config in (("the checkpoint holds", on_disk), ("the configuration asks for", asked)):
-        if config and stated_recipe(config) is None:
+        if config and (field := why_foreign(config)):
             name = config.get("quant_method") if isinstance(config, Mapping) else None
-            return f"{where} {name or 'an unknown'} quantization"
+            return f"{where} {name or 'an unknown'} quantization, whose {field}"
     ours = any(method in names for names in METHODS.values()) if asked or recipe else method in ("fp8", "mxfp8")
     return f"quantization={method!r} is asked for" if method and not ours else None
 
@@ -187,18 +201,15 @@ def _settle_dtype(config: Mapping[str, Any], overrides: dict[str, Any], argument
 
 
 def _effective_manifest(
-    path: str, revision: Any, overrides: Mapping[str, Any], recipe: Recipe | None, asked: Any, on_disk: Any, method: str
+    served: Manifest, asked: Any, stated: Mapping[str, Any], arguments: Mapping[str, Any], *, old: bool
 ) -> Manifest:
-    if recipe is not None:
-        manifest = served_manifest(path, overrides, recipe, revision)
-        if stated := stated_recipe(quantization_of(overrides)):
-            require_same_formats(manifest, stated, OVERRIDES, "Leave out its quantization_config, or the recipe.")
-    else:
-        stated = stated_recipe(asked) if asked else Recipe(method or None, method or None)
-        manifest = apply_stated(served_manifest(path, overrides, Recipe(), revision), stated or Recipe())
-    if held := stated_recipe(on_disk):
-        remedy = "Start from the BF16 checkpoint, or with load_format='dummy' and a first sync."
-        require_same_formats(manifest, held, "The checkpoint", remedy)
+    """`asked` is the configuration that decides, if no recipe does. The result agrees with all those in `stated`."""
+    manifest = as_stated(served, asked) if asked else served
+    others = {where: manifest if each is asked else as_stated(served, each) for where, each in stated.items() if each}
+    fixed = {entry.name for other in others.values() for entry in other.entries if entry.format}
+    manifest = fitted(manifest, arguments, old=old, fixed=fixed)
+    for where, other in others.items():
+        require_same_formats(manifest, other, where, _REMEDIES[where])
     return manifest
 
 

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from qrefit._errors import RecipeError
@@ -26,6 +26,7 @@ class Settings:
     weight_only: tuple[str, ...] = ()  # Formats whose kernel in this engine leaves activations alone.
     kernels: Activations | None = None  # What its kernels do with activations, where the recipe says otherwise.
     wide_draft: bool = False  # It has a draft that is stored in full precision.
+    wide: Mapping[str, str] = field(default_factory=dict)  # As in Manifest.
 
     def to_json(self) -> dict[str, Any]:
         return {
@@ -36,6 +37,7 @@ class Settings:
             "weight_only": list(self.weight_only),
             "kernels": self.kernels,
             "wide_draft": self.wide_draft,
+            "wide": dict(self.wide),
         }
 
     @classmethod
@@ -53,6 +55,7 @@ class Settings:
                 weight_only=tuple(fields["weight_only"]),
                 kernels=kernels_of(fields),
                 wide_draft=fields.get("wide_draft", False),
+                wide=fields.get("wide", {}),
             )
         except (KeyError, TypeError, json.JSONDecodeError) as error:
             raise RecipeError(

@@ -2,8 +2,8 @@
 
 import re
 from collections import Counter
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
 from qrefit._errors import RecipeError
 from qrefit._formats import FORMATS
@@ -12,6 +12,14 @@ from qrefit._manifest import Entry, naming
 # Split along the input dimension. Any other projection that is not replicated is split along its rows.
 ROW_PARALLEL = frozenset({"o_proj", "out_proj", "down_proj", "w2", "output_linear", "dense", "fc2", "c_proj"})
 REPLICATED = re.compile(r"\.(q_a_proj|kv_a_proj_with_mqa|indexer\.\w+)$")
+
+
+class Misfit(NamedTuple):
+    """An entry that cannot have its format on this engine."""
+
+    entry: Entry
+    reason: str  # For a plan.
+    error: str  # For where it cannot stay in full precision either.
 
 
 def leaf_of(entry: Entry) -> str:
@@ -44,7 +52,8 @@ def attention_ways(server_args: Mapping[str, Any]) -> int:
     return max(1, tp // groups // _size(server_args, "attn_cp_size"))
 
 
-def refuse_cut_blocks(entries: tuple[Entry, ...], config: Mapping[str, Any], server_args: Mapping[str, Any]) -> None:
+def cut_blocks(entries: Sequence[Entry], config: Mapping[str, Any], server_args: Mapping[str, Any]) -> Iterator[Misfit]:
+    """The entries whose blocks SGLang's split would cut. Raises for sizes that it cannot split by at all."""
     tp, ep = _size(server_args, "tp_size"), expert_parallel_size(server_args)
     if tp % ep:
         raise RecipeError(f"ep_size={ep} does not divide tp_size={tp}, which counts all the ranks. Change one of them.")
@@ -66,7 +75,9 @@ def refuse_cut_blocks(entries: tuple[Entry, ...], config: Mapping[str, Any], ser
         sections = _sections(entry, shapes, text, ways) if axis == 0 else [entry.shape[1]]
         for size in sections:
             if (ways > 1 or fused or len(sections) > 1) and size % (ways * block):
-                raise RecipeError(_cut(entry, size, axis, block, ways))
+                shards = f"shards of {size / ways:g} {('rows', 'columns')[axis]}"
+                reason = f"SGLang's {shards} cut {entry.format}'s blocks of {block}"
+                yield Misfit(entry, reason, _cut(entry, size, axis, block, ways))
 
 
 def _size(server_args: Mapping[str, Any], name: str) -> int:

@@ -13,6 +13,7 @@ from qrefit._receiver import Blank, probe_parts
 from qrefit._sender import quantized_runs
 from qrefit._weights import Checkpoint
 from qrefit._weights.stored_scales import StoredScales
+from qrefit._weights.widened import open_source
 from qrefit.engines.sglang._configuration import served_manifest
 from qrefit.engines.sglang._plugin import internals
 from qrefit.engines.sglang._plugin.mending import clear_global_scales, scale_aliases
@@ -80,7 +81,7 @@ class ColdLoad:
                 return self.scales.watch(respelled(stock_weights(model_config, model), self.manifest, self.dialect))
             if not any(entry.format for entry in entries):
                 return stock_weights(model_config, model)
-            return self.scales.watch(self._quantized(Checkpoint(internals.checkpoint_folder(loader, model_config))))
+            return self.scales.watch(self._quantized(open_source(internals.checkpoint_folder(loader, model_config))))
 
         loader._get_all_weights = weights
         return loader
