@@ -27,5 +27,5 @@ def test_every_part_measures_what_it_names():
 
 def test_a_table_and_a_mistake():
     assert "% of copy" in CliRunner().invoke(app, ["bench", "kernels", "--cpu"]).stdout
-    result = CliRunner().invoke(app, ["bench", "--format", "int4"])
-    assert result.exit_code == 1 and "int4" in result.stderr
+    result = CliRunner().invoke(app, ["bench", "--format", "int3"])
+    assert result.exit_code == 1 and "int3" in result.stderr

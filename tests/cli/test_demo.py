@@ -37,7 +37,7 @@ def test_mistakes_are_one_line(tmp_path):
     for arguments, cause in [
         (["--model", tmp_path], "no usable tokenizer"),
         (["--model", tmp_path / "absent"], "There is no folder"),
-        (["--linear", "int4"], "no format"),
+        (["--linear", "int3"], "no format"),
         (["--recipe", tmp_path / "absent.yaml"], "absent.yaml"),
     ]:
         result = demo(*arguments)

@@ -95,7 +95,7 @@ def test_export_writes_the_bytes_that_the_plan_promised(tmp_path):
     ("arguments", "message"),
     [
         ("plan ./absent", "There is no folder"),
-        ("plan model --linear int4", "no format"),
+        ("plan model --linear int3", "no format"),
         ("plan model --linear fp8 --ignore q_proj", "engines fuse them"),
         ("plan model --recipe verl.yaml", "cover different layers"),
         ("plan model --trainer-ranks 0", "--trainer-ranks is 0. Give a number from 1 to 4096"),

@@ -6,6 +6,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+from huggingface_hub.errors import EntryNotFoundError
 from safetensors.torch import save_file
 
 from qrefit import Recipe, RecipeError
@@ -218,6 +219,8 @@ def test_a_link_that_may_move_is_followed_once(launch, tmp_path):
 
 def test_a_revision_decides_which_model_it_is(tmp_path, monkeypatch):
     def download(model, name, revision=None):
+        if name != "config.json":
+            raise EntryNotFoundError(name)
         layers = {None: 2, "shallow": 1}[revision]
         (tmp_path / name).write_text(json.dumps(QWEN | {"num_hidden_layers": layers}))
         return tmp_path / name
@@ -307,11 +310,12 @@ def test_the_quantization_argument_stands_for_a_recipe(launch):
     assert settings(launch(quantization="fp8")).recipe == FP8
 
 
-def test_a_quantized_checkpoint_takes_another_recipe_only_on_dummy_weights(launch):
+def test_a_checkpoint_takes_another_recipe_only_from_fp8_or_on_dummy_weights(launch):
     config = {"quantization_config": NATIVE_FP8}
     assert settings(launch(FP8, config=config)).prequantized
-    with pytest.raises(RecipeError, match="checkpoint has fp8 where mxfp8"):
-        launch(MXFP8, config=config)
+    assert not settings(launch(MXFP8, config=config)).prequantized
+    with pytest.raises(RecipeError, match="checkpoint has mxfp8 where fp8"):
+        launch(FP8, config={"quantization_config": {"quant_method": "mxfp8"}})
     assert not settings(launch(MXFP8, config=config, load_format="dummy")).prequantized
     assert overrides(launch(Recipe(), config=config, load_format="dummy"))["quantization_config"] is None
 
@@ -398,7 +402,6 @@ REFUSED = [
     (FP8, {"json_model_override_args": "[" * 100_000}, "not a JSON object"),
     (FP8, {"model_path": "other"}, "another model"),
     ("fp8", {}, "qrefit.Recipe"),
-    (Recipe("nvfp4", "nvfp4"), {"config": DEEPSEEK}, "kv_b_proj"),
     (NVFP4, {"config": DEEPSEEK, "enforce_shared_experts_fusion": True}, "one format"),
     (None, {"dtype": "float32"}, "float32"),
     (None, {"pp_size": 2, "version": "0.5.12"}, "pipeline parallelism"),

@@ -10,7 +10,7 @@ from transformers.models.llama import modeling_llama
 from typer.testing import CliRunner
 
 import qrefit
-from qrefit import EmbeddedEngine, Recipe, RecipeError
+from qrefit import EmbeddedEngine, Recipe
 from qrefit._cli import app
 from qrefit.engines.sglang import launch_args
 from tests.tiny_models import tiny_config, tiny_model
@@ -120,8 +120,11 @@ def test_a_checkpoint_that_holds_such_a_layer_quantized_keeps_it_so(tmp_path, mo
 def test_sglang_is_launched_only_with_layers_that_it_can_build(tmp_path, config, format, remedy):
     config().save_pretrained(tmp_path)
     if remedy:
-        with pytest.raises(RecipeError, match="to the recipe's ignore") as refusal:
-            launch_args(tmp_path, Recipe(format), capability=(9, 0))
-        assert repr(remedy) in str(refusal.value)
+        with pytest.warns(UserWarning, match="stay in full precision"):
+            by_itself = launch_args(tmp_path, Recipe(format), capability=(9, 0))
     arguments = launch_args(tmp_path, Recipe(format, ignore=remedy), capability=(9, 0))
+    if remedy:
+        ours, theirs = (json.loads(each["json_model_override_args"]) for each in (by_itself, arguments))
+        assert ours["quantization_config"] == theirs["quantization_config"]
+        assert ours["qrefit"]["digest"] == theirs["qrefit"]["digest"]
     assert remedy or "layers.0.linear_attn.in_proj_ba" in arguments["json_model_override_args"]

@@ -70,8 +70,8 @@ def test_what_cannot_be_covered_is_refused_and_nothing_changes():
         qrefit.enable_qat(model, "fp8")
     with pytest.raises(QrefitError, match="holds no transformers model"):
         qrefit.enable_qat(mlp, Recipe("fp8"))
-    with pytest.raises(RecipeError, match="int4"):
-        qrefit.enable_qat(model, Recipe("fp8"), weight_only=["int4"])
+    with pytest.raises(RecipeError, match="int3"):
+        qrefit.enable_qat(model, Recipe("fp8"), weight_only=["int3"])
     mlp.up_proj.forward = lambda x: x @ mlp.up_proj.weight.T
     with pytest.raises(QrefitError, match="replaced the forward pass"):
         qrefit.enable_qat(model, Recipe("fp8"))

@@ -17,7 +17,7 @@ def test_spellings_of_one_recipe_are_equal():
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        ({"linear": "int4"}, "`linear` is 'int4'.*fp8, mxfp8, mxfp4, nvfp4"),
+        ({"linear": "int3"}, "`linear` is 'int3'.*fp8, mxfp8, mxfp4, nvfp4"),
         ({"moe": True}, "`moe` is True"),
         ({"ignore": ["re:(open"]}, "no regular expression"),
         ({"ignore": ["re:((a{999}){999}){999}"]}, "far longer than any name"),

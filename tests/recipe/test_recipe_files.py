@@ -80,7 +80,7 @@ CHAIN = "a0: &a0 [x]\n" + "".join(f"a{i + 1}: &a{i + 1} [*a{i}]\n" for i in rang
         ("linear: !!python/name:os.getcwd", "not valid YAML"),
         (b"\x00\x01\x02", "not valid YAML"),
         ("actor_rollout_ref: {rollout: {name: sglang}}", "quantization` is missing"),
-        (verl(mode="int4"), "mode` is 'int4'"),
+        (verl(mode="int3"), "mode` is 'int3'"),
         (verl(enable='"false"'), "true or false"),
         ("ignore: " + "[" * 5000, "deeper than 32"),
         (CHAIN, "deeper than 32"),

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 
 import qrefit
 from qrefit import Recipe
@@ -185,6 +186,31 @@ def test_a_checkpoint_in_int4_starts_like_its_bf16_origin(run, checkpoints, tmp_
     qrefit.save(str(origin), case.recipe, tmp_path / "stored")
     stored = run(start, engine_arguments(tmp_path / "stored", case), HOPPER)
     assert not differing(stored, run(start, engine_arguments(origin, case), HOPPER))
+
+
+def test_a_checkpoint_in_fp8_starts_in_another_format(run, checkpoints, tmp_path):
+    case, (origin, _) = CASES["int4-marlin"], checkpoints("qwen3_moe")
+    qrefit.save(str(origin), FP8, tmp_path / "fp8")
+    qrefit.save(tmp_path / "fp8", case.recipe, tmp_path / "int4", dialect="sglang")
+    arguments = engine_arguments(tmp_path / "fp8", case)
+    assert not differing(run(start, arguments, HOPPER), run(cold_load, stock(arguments, tmp_path / "int4"), HOPPER))
+
+
+def test_modelopts_own_file_and_its_cache_scales_outlast_a_refit(run, checkpoints, tmp_path):
+    case, (a, b) = Case("llama", Recipe("nvfp4"), BLACKWELL, ""), checkpoints("llama")
+    qrefit.save(str(a), case.recipe, folder := tmp_path / "stored", dialect="sglang")
+    config, beside = (json.loads((folder / name).read_text()) for name in ("config.json", "hf_quant_config.json"))
+    del config["quantization_config"]
+    beside["quantization"]["kv_cache_quant_algo"] = "FP8"
+    (folder / "config.json").write_text(json.dumps(config))
+    (folder / "hf_quant_config.json").write_text(json.dumps(beside))
+    scales = {f"model.layers.{n}.self_attn.{x}_proj.{x}_scale": torch.tensor(0.25) for n in (0, 1) for x in "kv"}
+    save_file(load_file(folder / "model.safetensors") | scales, folder / "model.safetensors")
+    arguments = engine_arguments(folder, case._replace(recipe=None))
+    cold = run(cold_load, stock(arguments, folder), BLACKWELL)
+    assert cold["model.layers.1.self_attn.attn.k_scale"][3] == as_bytes(torch.tensor(0.25))
+    (first, _, last), moved, (_, against_a) = run(refit, arguments, BLACKWELL, [b, a])
+    assert not (differing(first, cold) or differing(last, cold) or moved or against_a)
 
 
 def test_overrides_reach_the_engines_manifest(run, checkpoints):
