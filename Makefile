@@ -37,6 +37,7 @@ test-pretrained: $(VENV)/.installed-test
 # Too long for every change. Run them before a release, and after a change to a guard, the check or a deadline.
 test-sweeps: $(VENV)/.installed-test .venv-sglang-1.0.1/.installed .venv-sglang-0.5.12/.installed
 	"$(BIN)/python" -m pytest -m sweep $(ARGS)
+	"$(BIN)/python" -m tests.families
 	.venv-sglang-1.0.1/bin/python -m pytest tests/sglang -m sweep $(ARGS)
 	.venv-sglang-0.5.12/bin/python -m pytest tests/sglang -m sweep $(ARGS)
 

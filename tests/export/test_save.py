@@ -42,7 +42,7 @@ def test_transformers_loads_an_unquantized_save(family, from_folder, tmp_path, m
 
 
 @pytest.mark.parametrize("width", [128, 256, 384], ids=["square-gate-up", "square-down", "oblong"])
-def test_experts_that_are_transposed_on_disk_must_go_through_transformers(width, tmp_path):
+def test_experts_that_are_transposed_on_disk_are_read_if_their_shapes_tell(width, tmp_path):
     sizes = tiny_config("qwen3_5_moe").vision_config.to_diff_dict() | {"deepstack_visual_indexes": [0]}
     text = {"vocab_size": 256, "hidden_size": 256, "num_hidden_layers": 1, "num_experts": 4}
     config = transformers.Qwen3VLMoeConfig(text_config=text | {"moe_intermediate_size": width}, vision_config=sizes)
@@ -50,13 +50,14 @@ def test_experts_that_are_transposed_on_disk_must_go_through_transformers(width,
     model.save_pretrained(tmp_path / "source")
     stored = {name: each.mT.contiguous() if ".experts." in name else each for name, each in model.state_dict().items()}
     save_file(stored, tmp_path / "source" / "model.safetensors")
-    with pytest.raises(QrefitError, match="experts are transposed"):
-        qrefit.save(tmp_path / "source", FP8, tmp_path / "saved")
-    assert not (tmp_path / "saved").exists()
-    if width == 384:  # transformers goes by the shape, so it leaves a square stack as it is.
+    if width != 384:  # transformers goes by the shape, so it leaves a square stack as it is.
+        with pytest.raises(QrefitError, match="experts are transposed"):
+            qrefit.save(tmp_path / "source", FP8, tmp_path / "saved")
+        assert not (tmp_path / "saved").exists()
+    else:
         loaded = type(model).from_pretrained(tmp_path / "source")
         loaded.save_pretrained(tmp_path / "again")
-        for each in (loaded, tmp_path / "again"):
+        for each in (loaded, tmp_path / "again", tmp_path / "source"):
             assert as_bytes(qrefit.export(each, FP8)) == as_bytes(qrefit.export(model, FP8))
 
 

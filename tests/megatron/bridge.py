@@ -12,6 +12,7 @@ from megatron.core.transformer import MLATransformerConfig, TransformerConfig
 from megatron.core.transformer.identity_op import IdentityOp
 
 import qrefit
+from qrefit._formats import FORMATS
 from tests.tiny_models import tiny_model
 
 LAYOUTS = {
@@ -75,9 +76,9 @@ def exported(model, recipe):
         scale = tensors.get(f"{name}_scale", tensors.get(f"{name}_scale_inv"))
         if scale is not None:
             format = recipe.moe if ".experts." in name else recipe.linear
-            data = qrefit.QuantizedTensor(format, data, scale, tensors.get(f"{name}_scale_2")).dequantize(
-                torch.bfloat16
-            )
+            data = qrefit.QuantizedTensor(
+                format, data.view(FORMATS[format].data_dtype), scale, tensors.get(f"{name}_scale_2")
+            ).dequantize(torch.bfloat16)
         result[name] = data
     return result
 

@@ -29,7 +29,7 @@ def manifest_of(format):
             Entry(f"{layer}.k", (128, 128), torch.bfloat16, layer=layer, group=f"{layer}.qk", **quantized),
             Entry(f"{layer}.norm", (50,), torch.bfloat16, layer=layer),
         ]
-    return Manifest(tuple(entries), Recipe(), renames={})
+    return Manifest(tuple(entries), Recipe())
 
 
 def sizes_of(entry):

@@ -64,7 +64,8 @@ def test_every_needed_byte_arrives_once_and_traffic_counts_it(format, seed, rank
     split = {index: [tile for round in rounds for tile in round if tile.entry == index] for index in tiles}
     traffic = count_traffic(entries, split, ranks, [*shares, dict(shares[0])])
     assert (traffic.sent, traffic.received) == (sent, [*received, received[0]])
-    assert count_traffic(entries, tiles, ranks, shares).received == pytest.approx(received, rel=0.005)
+    for uncut, cut_up in zip(count_traffic(entries, tiles, ranks, shares).received, received, strict=True):
+        assert cut_up == uncut or (format == "nvfp4" and cut_up > uncut and (cut_up - uncut) % 8 == 0)
 
 
 @settings(max_examples=40)

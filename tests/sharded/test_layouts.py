@@ -6,10 +6,13 @@ from unittest import mock
 
 import pytest
 import torch
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.tensor import Shard, distribute_tensor
 
 import qrefit
 from qrefit._transport.giver import Giver
 from qrefit._transport.lending import Borrower
+from tests import families
 from tests.http_engine import serving
 from tests.live import differing, live_bytes
 from tests.sharded import trainers
@@ -21,16 +24,17 @@ RECIPE = qrefit.Recipe("fp8", "nvfp4")
 
 
 def _refit(rank, layout):
-    """Each rank has the engine of one format."""
+    """The ranks take turns to have the engine of a format."""
     recipes = [qrefit.Recipe(format, format) for format in FORMATS]
-    engine, weights = trainers.reused_engine(recipes[rank]), None
-    assert differences(engine, recipes[rank], 1) and any(name.endswith("scale") for name in engine.live_tensors())
-    for receiver, recipe in enumerate(recipes):
+    engines, weights = {recipe: trainers.reused_engine(recipe) for recipe in recipes[rank::4]}, None
+    for recipe, engine in engines.items():
+        assert differences(engine, recipe, 1) and any(name.endswith("scale") for name in engine.live_tensors())
+    for recipe in recipes:
         weights = LAYOUTS[layout](1) if weights is None or isinstance(weights, Iterator) else weights
-        with connect(engine if rank == receiver else None) as link:
+        with connect(engines.get(recipe)) as link:
             assert link.recipe == recipe
             link.sync(weights)
-    return differences(engine, recipes[rank], 1)
+    return [name for recipe, engine in engines.items() for name in differences(engine, recipe, 1)]
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
@@ -194,3 +198,35 @@ def _lora(rank):
 def test_adapters_are_merged(pool):
     pytest.importorskip("peft")
     pool.run(_lora)
+
+
+def _refit_family(rank, kind, folder, dim, frozen):
+    recipe = qrefit.Recipe("fp8", "nvfp4", frozen=frozen)
+    mesh, model = init_device_mesh("cpu", (4,)), families.build(kind, 1)
+    weights = {
+        name: distribute_tensor(each, mesh, [Shard(min(dim, each.ndim - 1))], src_data_rank=None)
+        for name, each in model.state_dict().items()
+    }
+    engine = None if rank else qrefit.EmbeddedEngine(folder, recipe, device="cpu")
+    try:
+        with connect(engine) as link:
+            link.sync(weights)
+    except qrefit.QrefitError as error:
+        return str(error)
+    if engine is None:
+        return []
+    with qrefit.connect(engine) as link:
+        return list(link.verify(model))
+
+
+@pytest.mark.parametrize("dim", [0, 1, 2])
+@pytest.mark.parametrize("kind", ["gpt_oss", "llama4_text"])
+def test_transposed_stacks_may_be_cut_anywhere(pool, tmp_path, kind, dim):
+    families.build(kind, 0).save_pretrained(tmp_path)
+    assert pool.run(_refit_family, kind, tmp_path, dim, []) == [[]] * 4
+
+
+def test_rearranged_tensors_must_be_frozen(pool, tmp_path):
+    families.build("kimi_k25", 0).save_pretrained(tmp_path)
+    assert all("transformers rearranges" in each for each in pool.run(_refit_family, "kimi_k25", tmp_path, 0, []))
+    assert pool.run(_refit_family, "kimi_k25", tmp_path, 0, ["vision_tower"]) == [[]] * 4

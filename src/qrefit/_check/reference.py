@@ -90,8 +90,8 @@ class Reference:
 
     def _quantized_modules(self) -> Iterator[tuple[str, nn.Module, str]]:
         entries, formats = self._manifest.entries, {}
-        for name, source in self._manifest.sources.items():
-            if source.pieces and (format := entries[source.pieces[0].entry].format):
+        for name in (*self._manifest.sources, *self._manifest.in_memory.rearranged):
+            if (pieces := self._manifest.held_in(name)[0]) and (format := entries[pieces[0].entry].format):
                 formats[name.rpartition(".")[0]] = format
         for path, _, _, module in _modules(self._model, ""):
             if path in formats:

@@ -97,6 +97,14 @@ class Dialect:
         return self.spelling(format).config(layers)
 
 
+def why_unreadable(manifest: Manifest) -> str | None:
+    """Why no engine but the embedded one loads this model's quantized tensors, if none does."""
+    has_experts = any(entry.role == "expert" for entry in manifest.entries)
+    if not has_experts or (manifest.config or {}).get("model_type") != "gpt_oss":
+        return None
+    return "Engines load gpt-oss's quantized experts only as whole stacks, in a spelling that qrefit does not write."
+
+
 def _formats(manifest: Manifest) -> tuple[str | None, str | None]:
     formats = {entry.role: entry.format for entry in manifest.entries if entry.format}
     return formats.get("linear"), formats.get("expert")

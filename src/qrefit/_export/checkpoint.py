@@ -12,6 +12,7 @@ from typing import Any
 import torch
 
 from qrefit._dialects import Dialect, SGLangDialect, get_dialect
+from qrefit._dialects.dialect import why_unreadable
 from qrefit._errors import QrefitError
 from qrefit._export.companions import companion_files, origin_of
 from qrefit._export.destination import checked_destination, ownership, whole_or_nothing
@@ -69,6 +70,8 @@ def write_checkpoint(
     dialect.check(manifest)
     if not any(entry.format for entry in manifest.entries):
         recipe._warn_unused(stacklevel=3)
+    if reason := why_unreadable(manifest):
+        warnings.warn(f"{reason} Only the embedded engine will read this checkpoint.", stacklevel=3)
     weights = open_source(model) if module is None else model
     origin = weights.folder if module is None else origin_of(module)
     destination = checked_destination(folder, origin)
@@ -136,6 +139,8 @@ def _layout(manifest: Manifest, dialect: Dialect, stacks: Iterable[str]) -> Iter
         source = manifest.sources[name]
         indices = [piece.entry for piece in source.pieces]
         entries = [manifest.entries[index] for index in indices]
+        if entries and source.pieces[0].transposed:
+            continue  # Its experts are quantized, or else it would be one entry.
         if entries and source.shape != entries[0].shape and entries[0].format is None and indices[0] not in restacked:
             pieces = [entry.member_name(expert) for expert in range(source.shape[0]) for entry in entries]
             restacked |= dict.fromkeys(indices)

@@ -102,10 +102,7 @@ class Agreement:
                 f"The model's QAT (here) is not the engine's recipe (there): {'; '.join(lines)}. Nothing changed. "
                 "Call enable_qat(model, link.recipe)."
             )
-        sources = manifest.sources
-        formats = {
-            piece.entry: format for name, format, _ in covered if name in sources for piece in sources[name].pieces
-        }
+        formats = {piece.entry: format for name, format, _ in covered for piece in manifest.held_in(name)[0]}
         differing = [e for i, e in enumerate(manifest.own) if not e.frozen and formats.get(i) != e.format]
         if layers is not None:
             differing = [e for e in differing if e.layer.rpartition(".")[2] in map(str, layers)]

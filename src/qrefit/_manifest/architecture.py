@@ -1,6 +1,6 @@
 """What transformers knows of a model: its modules, its checkpoint's names, and what it ties or keeps in float32.
 
-Everything that depends on transformers' internals is here. The model is built on the meta device, so it holds nothing.
+The model is built on the meta device, so it holds nothing.
 """
 
 import itertools
@@ -8,7 +8,7 @@ import json
 import math
 import re
 import threading
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
@@ -18,8 +18,17 @@ from torch import nn
 
 from qrefit._errors import RecipeError
 from qrefit._manifest import naming
+from qrefit._manifest.conversions import CheckpointNames, Rearrangement
 from qrefit._manifest.entry import EXPERT, Entry
-from qrefit._manifest.inventory import COMPUTED, Inventory, gather, is_plain_stack, kept_in_float32, split_stack
+from qrefit._manifest.inventory import (
+    COMPUTED,
+    InMemory,
+    Inventory,
+    gather,
+    is_plain_stack,
+    kept_in_float32,
+    split_stack,
+)
 from qrefit._manifest.uses import uses_of
 from qrefit._manifest.wide import READ
 
@@ -27,6 +36,10 @@ from qrefit._manifest.wide import READ
 MAX_MODULES = 500_000
 MAX_ELEMENTS = 1 << 38
 MAX_WIDTH = 1 << 21
+
+# Whether a transposed stack of experts becomes entries of its own, by its name and theirs.
+# Engines load one that is not quantized only as the checkpoint holds it.
+Splits = Callable[[str, Sequence[str]], bool]
 
 
 class UnknownArchitecture(RecipeError):
@@ -136,42 +149,10 @@ def _model_class(config: Any) -> Any:
     raise UnknownArchitecture(f"transformers has no language model of the type {config.model_type!r}.")
 
 
-class _CheckpointNames:
-    """Runs the conversions that transformers applies on loading backwards, on names alone."""
-
-    def __init__(self, model: Any) -> None:
-        from transformers.conversion_mapping import get_model_conversion_mapping
-
-        self._converters, self._renamings = [], []
-        for conversion in reversed(get_model_conversion_mapping(model, add_legacy=False)):
-            if hasattr(conversion, "operations"):
-                self._converters.append((conversion.operations, conversion.reverse_transform()))
-            elif type(conversion).__name__ != "PrefixChange":  # A prefix that checkpoints may or may not have.
-                self._renamings.append(conversion.reverse_transform())
-
-    def __call__(self, name: str) -> list[str]:
-        """One name, or for experts that the checkpoint holds one by one, a template for each projection."""
-        names = [name]
-        for operations, converter in self._converters:
-            converted, matched = converter.rename_source_key(name)
-            if matched is None:
-                continue
-            steps = [(type(step).__name__, getattr(step, "dim", None)) for step in operations]
-            targets = converter.target_patterns
-            if steps in ([("MergeModulelist", 0)], [("MergeModulelist", 0), ("Concatenate", 1)]):
-                names = [converted.replace(targets[0], target).replace("*", EXPERT) for target in targets]
-            elif steps != [("Transpose", None)] or not naming.stacked_members(name):
-                raise UnknownArchitecture(f"transformers rearranges {name} on loading, and qrefit cannot undo that.")
-            break
-        for renaming in self._renamings:
-            names = [renaming.rename_source_key(name)[0] for name in names]
-        return names
-
-
-def from_model(model: Any, stored: Collection[str] = ()) -> Inventory:
+def from_model(model: Any, stored: Collection[str], splits: Splits) -> Inventory:
     """The inventory of a model that `meta_model` built. The weights in `stored` are quantized already."""
     with _blaming_the_config(model.config.model_type):
-        inventory = _inventory(model, stored)
+        inventory = _inventory(model, stored, splits)
     for entry in inventory.entries:
         too_wide = entry.role != "other" and max(entry.shape) > MAX_WIDTH
         if too_wide or entry.count * math.prod(entry.shape) > MAX_ELEMENTS:
@@ -182,8 +163,8 @@ def from_model(model: Any, stored: Collection[str] = ()) -> Inventory:
     return inventory
 
 
-def _inventory(model: Any, stored: Collection[str]) -> Inventory:
-    checkpoint_names = _CheckpointNames(model)
+def _inventory(model: Any, stored: Collection[str], splits: Splits) -> Inventory:
+    checkpoint_names = CheckpointNames(model)
     state = model.state_dict()
     shapes = {name: (tensor.shape, tensor.dtype) for name, tensor in state.items()}
     modules = dict(model.named_modules(remove_duplicate=False))
@@ -194,38 +175,81 @@ def _inventory(model: Any, stored: Collection[str]) -> Inventory:
         float32 += model._keep_in_fp32_modules or ()
 
     runs: list[tuple[Entry, int]] = []
-    tied, origins, renames, stacked = {}, {}, {}, []
+    tied, origins, stacked, memory = {}, {}, [], InMemory()
+    together: dict[str, dict[str, torch.Size]] = {}
+    held = {name: checkpoint_names(name) for name in state}
+    for name, how in held.items():
+        if how.rearranged:
+            together.setdefault(how.names[0], {})[name] = state[name].shape
     for name, tensor in state.items():
-        names = checkpoint_names(name)
-        module = modules[naming.module_of(name)]
+        names, module = held[name].names, modules[naming.module_of(name)]
         kept = tensor.is_floating_point() and any(re.search(key.replace("*", ".*"), name) for key in float32)
         dtype = torch.float32 if kept else tensor.dtype
-        renames[name] = names[0]
-        if name in model.all_tied_weights_keys:
+        if held[name].rearranged:
+            if name in memory.rearranged:
+                continue
+            rearrangement = Rearrangement(model, together[names[0]])
+            memory.rearranged.update({each: (rearrangement, each) for each in rearrangement.shapes})
+            found = _rearranged(rearrangement, dtype, state)
+        elif name in model.all_tied_weights_keys:
+            memory.renames[name] = names[0]
             tied[names[0]] = tuple(tensor.shape)
-            origins[names[0]] = checkpoint_names(model.all_tied_weights_keys[name])[0]
+            origins[names[0]] = checkpoint_names(model.all_tied_weights_keys[name]).names[0]
             continue
-        if EXPERT in names[0]:
+        elif EXPERT in names[0]:
             found = [(entry, 0) for entry in split_stack(names, tensor.shape, dtype)]
-            renames[name] = " ".join(names)
+            memory.renames[name] = " ".join(names)
         elif _has_plain_experts(module) and is_plain_stack(name, shapes) and naming.stacked_members(names[0]):
             found = [(entry, 0) for entry in split_stack(naming.stacked_members(names[0]), tensor.shape, dtype)]
+            memory.renames[name] = names[0]
             stacked.append(names[0])
+            # Where a stack is square, its shape would not tell which way it is stored.
+            if held[name].either_way and all(each.shape[-1] != each.shape[-2] for each in module.parameters()):
+                memory.either_way.add(names[0])
+        elif (members := _transposed_members(module, name, names[0])) and splits(names[0], members):
+            found = [(entry, 0) for entry in split_stack(members, tensor.mT.shape, dtype)]
+            memory.renames.update(dict.fromkeys((name, names[0]), " ".join(members)))
+            memory.transposed.add(" ".join(members))
         else:
             template, index = naming.split_member(names[0])
             found = [(_by_module(naming.new_entry(template, tensor.shape, dtype), module, head), index)]
+            memory.renames[name] = names[0]
         for entry, index in found:
             if entry.role != "other" and module not in decoder:
                 entry = replace(entry, role="other", reason=naming.TOWER)
             elif entry.role == "linear" and module in special and entry.name not in stored:
                 entry = replace(entry, role="other", reason=special[module])
             runs.append((kept_in_float32(entry), index))
+    return Inventory(gather(runs), tied, _extras(model), tuple(stacked), memory.with_short_names(), origins)
 
-    # A trainer may load only the language model of a multimodal checkpoint, which then has shorter names.
-    for name, target in list(renames.items()):
-        renames.setdefault(name.replace(".language_model.", ".", 1), target)
-    renames = {name: target for name, target in renames.items() if name != target}
-    return Inventory(gather(runs), tied, _extras(model), tuple(stacked), renames, origins)
+
+def _rearranged(rearrangement: Rearrangement, dtype: torch.dtype, state: Collection[str]) -> list[tuple[Entry, int]]:
+    first = next(iter(rearrangement.shapes))
+    refusal = f"transformers rearranges {first} on loading, and qrefit cannot undo that."
+    try:
+        shapes = rearrangement.stored_shapes
+    except Exception as error:  # Some of its steps have no inverse, or need values.
+        raise UnknownArchitecture(refusal) from error
+    if any(name in state for name in shapes):  # A name would not tell which of the two arrangements a tensor has.
+        raise UnknownArchitecture(refusal)
+    members = ((*naming.split_member(name), shape) for name, shape in shapes.items())
+    return [(naming.new_entry(template, shape, dtype), index) for template, index, shape in members]
+
+
+def _transposed_members(module: Any, name: str, stored_name: str) -> tuple[str, ...]:
+    """The entries in a stack of `[experts, inputs, outputs]`. Interleaved gate and up rows stay one matrix."""
+    container, attribute = stored_name.partition(".experts.")[0], name.rpartition(".")[2]
+    if not (getattr(module, "is_transposed", False) or runs_in_batches(module)):
+        return ()
+    container = naming.module_of(stored_name) if container == stored_name else container
+    if attribute == "gate_up_proj" and not getattr(module, "is_concatenated", True):
+        return (f"{container}.experts.{EXPERT}.gate_up_proj.weight",)
+    return naming.stacked_members(f"{container}.experts.{attribute}")
+
+
+def runs_in_batches(module: nn.Module) -> bool:
+    """Llama 4's experts alone declare no layout. Each gets all tokens, already weighted."""
+    return any(kind.__name__ == "Llama4TextExperts" for kind in type(module).__mro__)
 
 
 def _special_layers(modules: Collection[nn.Module]) -> dict[nn.Module, str]:

@@ -33,6 +33,12 @@ def stores_inputs(recipe: Recipe, format: str | None) -> bool:
     return bool(recipe.activations) or format is None or FORMATS[format].weight_only
 
 
+def quantizes_stack(recipe: Recipe, name: str, members: Sequence[str]) -> bool:
+    """Whether the experts in this stack get a format."""
+    format = recipe._format("moe") if isinstance(recipe, Recipe) else None
+    return format is not None and not any(map(Patterns(recipe.ignore).find, (name, members[0].replace(EXPERT, "0"))))
+
+
 class _Selection:
     """One list of patterns, which must take or leave each of an engine's modules whole."""
 

@@ -119,9 +119,11 @@ class Piece(NamedTuple):
     first: int = 0
     count: int = 1  # type: ignore[assignment]  # It hides tuple.count.
     rows: tuple[int, int] | None = None  # The rows of a fused matrix that are this entry's.
+    transposed: bool = False  # The tensor holds inputs first. `rows` are then its last dimension.
 
     def cut(self, tensor: torch.Tensor) -> torch.Tensor:
         """A view of `tensor` with the entry's shape, behind the experts' dimension if it has one."""
+        tensor = tensor.mT if self.transposed else tensor
         return tensor if self.rows is None else tensor[..., self.rows[0] : self.rows[1], :]
 
 
@@ -130,3 +132,9 @@ class Source(NamedTuple):
 
     shape: torch.Size
     pieces: tuple[Piece, ...]
+
+    def transposed(self) -> "Source":
+        """The same stack of experts, held the other way."""
+        count, rows, cols = self.shape
+        pieces = tuple(piece._replace(transposed=not piece.transposed) for piece in self.pieces)
+        return Source(torch.Size((count, cols, rows)), pieces)

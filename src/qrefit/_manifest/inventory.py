@@ -4,12 +4,14 @@ import re
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from typing import Any, cast
 
 import torch
 
 from qrefit._errors import RecipeError
 from qrefit._formats import FORMATS
 from qrefit._manifest import naming
+from qrefit._manifest.conversions import Rearrangement
 from qrefit._manifest.entry import EXPERT, Entry
 
 # Old checkpoints store these, and every model computes them anew.
@@ -20,6 +22,24 @@ Shapes = Mapping[str, tuple[Sequence[int], torch.dtype]]
 
 
 @dataclass(frozen=True)
+class InMemory:
+    """How the tensors of this process's transformers model differ from the checkpoint's."""
+
+    renames: dict[str, str] = field(default_factory=dict)  # To a name that the entries imply, or to a stack's entries.
+    transposed: set[str] = field(default_factory=set)  # Those values of `renames` that are held inputs first.
+    either_way: set[str] = field(default_factory=set)  # Stacks that a checkpoint may hold transposed.
+    rearranged: dict[str, tuple[Rearrangement, str]] = field(default_factory=dict)  # Each with its name in that.
+
+    def with_short_names(self) -> "InMemory":
+        """A trainer may load only the language model of a multimodal checkpoint, which then has shorter names."""
+        renames, rearranged = (
+            {name.replace(".language_model.", ".", 1): value for name, value in each.items()} | each
+            for each in cast(Any, (self.renames, self.rearranged))
+        )
+        return replace(self, renames={name: to for name, to in renames.items() if name != to}, rearranged=rearranged)
+
+
+@dataclass(frozen=True)
 class Inventory:
     """The entries without formats, and the other names that the model's tensors go by."""
 
@@ -27,7 +47,7 @@ class Inventory:
     tied: dict[str, tuple[int, ...]] = field(default_factory=dict)  # Copies of another tensor, with their shapes.
     extras: tuple[str, ...] = COMPUTED  # Expressions for what checkpoints hold and the model ignores.
     stacked: tuple[str, ...] = ()  # The experts that transformers reads only in stacks, by checkpoint name.
-    renames: dict[str, str] = field(default_factory=dict)  # From a name in memory to one that the entries imply.
+    memory: InMemory = field(default_factory=InMemory)
     origins: dict[str, str] = field(default_factory=dict)  # From each of `tied` to the tensor that it copies.
 
 

@@ -6,7 +6,7 @@ import os
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cache, cached_property
+from functools import cache, cached_property, partial
 from typing import Any
 
 import torch
@@ -15,10 +15,25 @@ from torch import nn
 from qrefit._errors import RecipeError
 from qrefit._formats import FORMATS
 from qrefit._manifest import naming
-from qrefit._manifest.architecture import UnknownArchitecture, compute_dtype, from_model, is_known_type, meta_model
-from qrefit._manifest.choice import apply_recipe, stores_inputs, summary
+from qrefit._manifest.architecture import (
+    Splits,
+    UnknownArchitecture,
+    compute_dtype,
+    from_model,
+    is_known_type,
+    meta_model,
+)
+from qrefit._manifest.choice import apply_recipe, quantizes_stack, stores_inputs, summary
 from qrefit._manifest.entry import Entry, Piece, Source
-from qrefit._manifest.inventory import COMPUTED, Inventory, Shapes, from_shapes, has_only_wide_weights, widened
+from qrefit._manifest.inventory import (
+    COMPUTED,
+    InMemory,
+    Inventory,
+    Shapes,
+    from_shapes,
+    has_only_wide_weights,
+    widened,
+)
 from qrefit._manifest.locate import checkpoint_shapes, model_class, model_config, stored_quantized
 from qrefit._recipe import Recipe
 from qrefit._recipe.activations import Activations, checked_activations
@@ -38,8 +53,8 @@ class Manifest:
     tied: dict[str, tuple[int, ...]] = field(default_factory=dict)
     extras: tuple[str, ...] = COMPUTED
     stacked: tuple[str, ...] = ()
-    # As in Inventory. None until `sources` needs them: they belong to this process's version of transformers.
-    renames: dict[str, str] | None = None
+    # None in a manifest from another process, which may have another version of transformers. See `in_memory`.
+    memory: InMemory | None = None
     origins: dict[str, str] = field(default_factory=dict)
     # In an engine's manifest, what its kernels do with activations. `recipe` says only what it was launched with.
     kernels: Activations | None = None
@@ -58,9 +73,9 @@ class Manifest:
         config = model_config(model if config is None else config, revision)
         stored = stored_quantized(model, config, getattr(recipe, "linear", None))
         stored |= getattr(recipe, "_stored", frozenset())
-        found = _inventory(model, config, revision, stored)
+        found = _inventory(model, config, revision, stored, partial(quantizes_stack, recipe))
         entries = apply_recipe(found.entries, recipe, found.tied, found.extras, stored)
-        names = found.tied, found.extras, found.stacked, found.renames, found.origins
+        names = found.tied, found.extras, found.stacked, found.memory, found.origins
         return cls(entries, recipe, config, *names, stored=stored)
 
     def with_recipe(self, recipe: Recipe) -> "Manifest":
@@ -127,9 +142,35 @@ class Manifest:
             for name in naming.stacked_names(container):
                 if name not in sources and (stack := self._stack(naming.stacked_members(name), indices)):
                     sources[name] = stack
-        renames = self._local_renames() if self.renames is None else self.renames
-        renamed = {name: sources.get(to) or self._stack(to.split(), indices) for name, to in renames.items()}
-        return sources | {name: source for name, source in renamed.items() if source and name not in sources}
+        for name, to in self.in_memory.renames.items():
+            source = sources.get(to) or self._stack(to.split(), indices)
+            if source and to in self.in_memory.transposed:
+                sources[name] = source.transposed()
+            elif source:
+                sources.setdefault(name, source)
+        return sources
+
+    def source_of(self, name: str, shape: torch.Size) -> Source | None:
+        """`sources`, for a tensor that has this shape."""
+        source = self.sources.get(name)
+        if source is not None and shape != source.shape and name in self.in_memory.either_way:
+            return source.transposed() if shape == source.transposed().shape else source
+        return source
+
+    def held_in(self, name: str) -> tuple[tuple[Piece, ...], tuple[int, int] | None]:
+        """The entries that a model's tensor holds, and if it holds only a run of one entry's rows, that run.
+
+        Unlike `sources` it covers the matrices that transformers joins or splits as it loads them.
+        """
+        if name in self.sources:
+            return self.sources[name].pieces, None
+        rearrangement, own = self.in_memory.rearranged.get(name, (None, name))
+        runs = rearrangement.rows.get(own, []) if rearrangement else []
+        sources = [self.sources[run.name] for run in runs]
+        pieces = tuple(source.pieces[0] for source in sources)
+        if all((run.start, run.stop) == (0, sources[0].shape[0]) for run in runs):
+            return pieces, None
+        return (pieces, runs[0][1:]) if len(runs) == 1 else ((), None)
 
     @cached_property
     def ties(self) -> dict[str, str]:
@@ -149,11 +190,15 @@ class Manifest:
         )
         return Source(torch.Size((first.count, rows * len(members), cols)), pieces)
 
-    def _local_renames(self) -> dict[str, str]:
+    @cached_property
+    def in_memory(self) -> InMemory:
+        if self.memory is not None or not self.config:
+            return self.memory or InMemory()
+        names = {entry.name for entry in self.entries}
         try:
-            return from_model(meta_model(self.config)).renames if self.config else {}
+            return from_model(meta_model(self.config), (), lambda name, members: members[0] in names).memory
         except UnknownArchitecture:
-            return {}
+            return InMemory()
 
     def is_extra(self, name: str) -> bool:
         """Whether checkpoints hold this tensor though the model ignores it, as with draft heads and rotary tables."""
@@ -229,7 +274,9 @@ class Manifest:
         return f"Manifest({len(self.entries)} entries, {self.recipe}, digest {self.digest[:12]})"
 
 
-def _inventory(model: Any, config: dict[str, Any], revision: str | None, stored: frozenset[str]) -> Inventory:
+def _inventory(
+    model: Any, config: dict[str, Any], revision: str | None, stored: frozenset[str], splits: Splits
+) -> Inventory:
     """transformers describes the types that it knows. For others the checkpoint's own tensors say more than a class."""
 
     @cache
@@ -239,7 +286,8 @@ def _inventory(model: Any, config: dict[str, Any], revision: str | None, stored:
     if not is_known_type(config) and shapes() and has_only_wide_weights(shapes()):
         return from_shapes(shapes())
     try:
-        return from_model(meta_model(config, model_class(model) if isinstance(model, nn.Module) else None), stored)
+        built = meta_model(config, model_class(model) if isinstance(model, nn.Module) else None)
+        return from_model(built, stored, splits)
     except UnknownArchitecture as error:
         if not shapes():
             raise RecipeError(f"{error} Give a folder with its safetensors files, or update transformers.") from None

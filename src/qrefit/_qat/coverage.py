@@ -8,9 +8,10 @@ from torch import nn
 from qrefit._errors import QrefitError, RecipeError
 from qrefit._formats import FORMATS
 from qrefit._manifest import Manifest, naming
+from qrefit._manifest.architecture import runs_in_batches
 from qrefit._manifest.uses import uses_of
 from qrefit._qat import adapters
-from qrefit._qat.layers import QuantizedExperts, QuantizedForward, Unfused
+from qrefit._qat.layers import QuantizedBatches, QuantizedExperts, QuantizedForward, Unfused
 from qrefit._qat.scales import Site
 from qrefit._qat.weights import Fusion, Weight
 from qrefit._weights.names import WRAPPED
@@ -36,12 +37,12 @@ def cover(model: nn.Module, manifest: Manifest, weight_only: Collection[str], *,
         weights = {}
         for attribute in module._parameters:
             name = f"{path}.{attribute}"
-            pieces = manifest.sources[name].pieces if name in manifest.sources else ()
+            pieces, rows = manifest.held_in(name)
             entries = [manifest.entries[piece.entry] for piece in pieces]
             if not any(entry.format for entry in entries):
                 continue
             first, format = entries[0], str(entries[0].format)
-            if any(entry.format != format for entry in entries):
+            if any(entry.format != format for entry in entries) or (rows and rows[0] % FORMATS[format].block[0]):
                 raise RecipeError(f"QAT cannot split {name} as engines do. Add it to the recipe's `ignore`.")
             rounds = None if format in weight_only else first.input_rule
             group = first.group or first.name
@@ -53,7 +54,7 @@ def cover(model: nn.Module, manifest: Manifest, weight_only: Collection[str], *,
                 raise QrefitError(
                     f"PEFT always merges the adapter on {name}. Leave out merge_lora=False, or that layer."
                 )
-            weight.merges = merges
+            weight.merges, weight.transposed = merges, pieces[0].transposed
             fusion.weights.append(weight)
             for entry, piece in zip(entries, pieces, strict=True):
                 for member in range(piece.first, piece.first + piece.count):
@@ -98,6 +99,8 @@ def _forwards(path: str, module: nn.Module, weights: dict[str, Weight]) -> Itera
     up = "gate_up_proj" if getattr(module, "has_gate", True) else "up_proj"
     if list(weights) == ["weight"]:
         yield module, QuantizedForward(module, weights)
+    elif runs_in_batches(module):
+        yield module, QuantizedBatches(module, weights, up)
     elif hasattr(module, "has_gate") and set(weights) <= {up, "down_proj"}:
         yield module, QuantizedExperts(module, weights, up)
     else:

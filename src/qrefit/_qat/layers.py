@@ -76,6 +76,19 @@ class QuantizedExperts(QuantizedForward):
         return forward(_View(module, values), x, *args, **kwargs)
 
 
+class QuantizedBatches(QuantizedForward):
+    """The same for experts that each get all tokens."""
+
+    def compute(self, values: dict[str, Any], x: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
+        return in_batches(_View(self.module, values), x, self.weights["down_proj"].round_input)
+
+
+def in_batches(experts: Any, x: torch.Tensor, round_inner: Callable[[torch.Tensor], torch.Tensor]) -> torch.Tensor:
+    """The arithmetic of Llama 4's experts, whose own has no step at which to round."""
+    gate, up = (x.view(experts.num_experts, -1, x.shape[-1]) @ experts.gate_up_proj).chunk(2, -1)
+    return (round_inner(up * experts.act_fn(gate)) @ experts.down_proj).flatten(0, 1)
+
+
 class Unfused(QuantizedForward):
     """A forward pass that keeps a module off its fused kernel.
 
@@ -100,7 +113,8 @@ def _expert_by_expert(
 ) -> torch.Tensor:
     """The arithmetic of transformers' eager experts, whose own loop has no step at which to round."""
     up, activate = ("gate_up_proj", experts._apply_gate) if experts.has_gate else ("up_proj", experts.act_fn)
-    ups, downs = getattr(experts, up).unbind(), experts.down_proj.unbind()
+    stacks = getattr(experts, up), experts.down_proj
+    ups, downs = ((stack.mT if experts.is_transposed else stack).unbind() for stack in stacks)
     total = torch.zeros_like(hidden_states)
     for expert in top_k_index.unique().tolist():
         ranks, tokens = torch.where(top_k_index.t() == expert)

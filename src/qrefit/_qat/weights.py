@@ -34,6 +34,7 @@ class Weight:
     shards: int
     input_rule: str | None  # None leaves activations alone.
     fusion: "Fusion"
+    transposed: bool = False  # A stack of experts that holds inputs first.
     site: Site | None = None
     merges: bool = True  # If not, PEFT's layers add their product to this weight's, as they do without QAT.
     guess: Guess = field(default_factory=Guess)
@@ -64,9 +65,12 @@ class Weight:
     ) -> torch.Tensor:
         """The engine's weight, to multiply activations of `dtype`. `amax` is what `Fusion.amax` gives."""
         merged = adapters.merge(master, deltas)
+        merged = merged.mT if self.transposed else merged
         if amax is None and FORMATS[self.format].has_global:
-            return round_lone_weight(merged, self.format, self.guess, self.dtype).to(dtype)
-        return round_weight(merged, self.format, self.rule, self.shards, amax, self.dtype).to(dtype)
+            value = round_lone_weight(merged, self.format, self.guess, self.dtype).to(dtype)
+        else:
+            value = round_weight(merged, self.format, self.rule, self.shards, amax, self.dtype).to(dtype)
+        return value.mT if self.transposed else value
 
     def traced(self, dtype: torch.dtype) -> torch.Tensor:
         """The weight under `torch.compile`, which a checkpoint tells to make it again in the backward pass."""

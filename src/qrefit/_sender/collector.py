@@ -14,6 +14,7 @@ from qrefit._manifest import Manifest
 from qrefit._manifest.entry import Entry
 from qrefit._storage import PLAIN, all_ordinary, values_of
 from qrefit._weights import NamedTensors, unwrap_name
+from qrefit._weights.rearranged import as_stored
 from qrefit._weights.ties import still_tied
 
 # A borrowed tensor of this size is quantized at once. For a smaller one, a copy costs less than a launch.
@@ -110,6 +111,8 @@ class Collector:
         at_once = isinstance(named.items, Sized) and not named.borrowed
         if ties := self._index.manifest.ties:
             named = named._replace(items=still_tied(named.items, ties, sampled=named.borrowed))
+        if self._index.manifest.in_memory.rearranged:
+            named = named._replace(items=as_stored(named.items, self._index.manifest, borrowed=named.borrowed))
         if at_once:
             self._take(named.items)
             wanted = self._require_all()
@@ -176,7 +179,8 @@ class Collector:
         manifest = self._index.manifest
         if not isinstance(name, str) or not isinstance(tensor, torch.Tensor):
             raise QrefitError(f"{name!r} comes with a {type(tensor).__name__}. Send (name, tensor) pairs.")
-        source = manifest.sources.get(name) or manifest.sources.get(unwrap_name(name))
+        known = name if name in manifest.sources else unwrap_name(name)
+        source = manifest.source_of(known, torch.Size() if tensor.is_nested else tensor.shape)
         if source is None:
             if manifest.is_extra(name) or manifest.is_extra(unwrap_name(name)):
                 return []

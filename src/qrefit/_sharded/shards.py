@@ -37,7 +37,15 @@ class Shard(NamedTuple):
 
 
 def _source(manifest: Manifest, name: str, shape: torch.Size) -> Source | None:
-    source = manifest.sources.get(name) or manifest.sources.get(unwrap_name(name))
+    if found := manifest.in_memory.rearranged.get(unwrap_name(name)):
+        pieces = (piece for stored in found[0].stored_shapes for piece in manifest.sources[stored].pieces)
+        if all(manifest.entries[piece.entry].frozen for piece in pieces):
+            return None
+        raise QrefitError(
+            f"transformers rearranges {name} on loading, and with a process group qrefit cannot undo that. Send "
+            f"{next(iter(found[0].stored_shapes))} as the checkpoint holds it, or add it to the recipe's `frozen`."
+        )
+    source = manifest.source_of(name, shape) or manifest.source_of(unwrap_name(name), shape)
     if source is None and not (manifest.is_extra(name) or manifest.is_extra(unwrap_name(name))):
         close = difflib.get_close_matches(name, [entry.member_name(0) for entry in manifest.entries], 1, 0.85)
         hint = f"Did you mean {close[0]}?" if close else "Check that both sides hold the same model."
@@ -63,6 +71,8 @@ def _boxes(local: Local) -> Iterator[tuple[Box, torch.Tensor]]:
 
 def _of_piece(piece: Piece, box: Box, tensor: torch.Tensor) -> tuple[Box, torch.Tensor]:
     """`Piece.cut`, for a box of the tensor."""
+    if piece.transposed:
+        box, tensor = (*box[:-2], box[-1], box[-2]), tensor.mT
     if piece.rows is not None:
         (top, bottom), (low, high) = box[-2], piece.rows
         start = max(top, low)

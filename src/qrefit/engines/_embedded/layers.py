@@ -5,12 +5,15 @@ first. Nothing here reads a value on the host, so a CUDA graph can capture it.
 """
 
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import nn
 
 from qrefit._errors import RecipeError
+from qrefit._manifest.architecture import runs_in_batches
+from qrefit._qat.layers import in_batches
 from qrefit.engines._embedded.packed import Packed
 
 
@@ -21,9 +24,13 @@ class Weight(NamedTuple):
     members: slice
     shards: slice
     shape: torch.Size
+    transposed: bool
+    rows: tuple[int, int] | None = None  # Where it is only a part of a matrix.
 
     def dequantize(self, _: nn.Module) -> torch.Tensor:
-        return self.packed.dequantize(self.members, self.shards).view(self.shape)
+        values = self.packed.dequantize(self.members, self.shards)
+        values = values if self.rows is None else values[..., slice(*self.rows), :]
+        return values.mT if self.transposed else values.view(self.shape)
 
     def round_input(self, x: torch.Tensor) -> torch.Tensor:
         return self.packed.method.round_input(x)
@@ -36,6 +43,8 @@ def compute_from(module: nn.Module, weights: Mapping[str, Weight]) -> None:
     forward: Callable[..., torch.Tensor] = kind.forward
     if list(weights) == ["weight"]:
         first = weights["weight"]
+    elif runs_in_batches(module):
+        first, forward = weights["gate_up_proj"], partial(in_batches, round_inner=weights["down_proj"].round_input)
     elif hasattr(module, "_apply_gate") and "down_proj" in weights and len(weights) == 2:
         # transformers' default for experts, and unlike their own loop it has no branch on the routing.
         from transformers.integrations.moe import grouped_mm_experts_forward
@@ -57,3 +66,10 @@ def compute_from(module: nn.Module, weights: Mapping[str, Weight]) -> None:
     for name in weights:
         delattr(module, name)
     module.__class__ = type(f"Quantized{kind.__name__}", (kind,), members | {"forward": rounded_forward})
+
+
+def gather_from(module: nn.Module, name: str, holder: nn.Module, places: torch.Tensor) -> None:
+    """Replaces a tensor of the module by the values at these places in the holder's, laid end to end."""
+    delattr(module, name)
+    gathered = property(lambda _: torch.cat([each.flatten() for each in holder.parameters()])[places])
+    module.__class__ = type(type(module).__name__, (type(module),), {name: gathered})

@@ -12,8 +12,9 @@ from qrefit._dialects.dialect import Tensors
 from qrefit._errors import QrefitError, RecipeError
 from qrefit._manifest import EXPERT, Entry, Manifest
 from qrefit._manifest.architecture import meta_model
+from qrefit._manifest.conversions import Rearrangement
 from qrefit._manifest.entry import Piece
-from qrefit.engines._embedded.layers import Weight, compute_from
+from qrefit.engines._embedded.layers import Weight, compute_from, gather_from
 from qrefit.engines._embedded.packed import Packed
 
 Index = tuple[slice | int, ...]
@@ -57,13 +58,17 @@ class Loader:
         stored = self.model.state_dict(keep_vars=True)
         self._compute_tables(stored)
         quantized: dict[nn.Module, dict[str, Weight]] = {}
+        rearranged: dict[Rearrangement, None] = {}
         for name, meta in stored.items():
-            if pieces := manifest.sources[name].pieces:
-                module, attribute = self._holder(name)
-                if manifest.entries[pieces[0].entry].format is None:
-                    self._add_plain(module, attribute, meta, pieces)
-                else:
-                    quantized.setdefault(module, {})[attribute] = self._add_packed(name, meta, pieces)
+            (module, attribute), (pieces, rows) = self._holder(name), manifest.held_in(name)
+            if pieces and manifest.entries[pieces[0].entry].format:
+                quantized.setdefault(module, {})[attribute] = self._add_packed(name, meta, pieces)._replace(rows=rows)
+            elif name in manifest.in_memory.rearranged:
+                rearranged[manifest.in_memory.rearranged[name][0]] = None
+            elif manifest.sources[name].pieces:
+                self._add_plain(module, attribute, meta, pieces)
+        for rearrangement in rearranged:
+            self._add_rearranged(rearrangement)
         for name, origin in self.model.all_tied_weights_keys.items():
             setattr(*self._holder(name), getattr(*self._holder(origin)))
         for module, weights in quantized.items():
@@ -97,6 +102,8 @@ class Loader:
 
     def _add_plain(self, module: nn.Module, attribute: str, meta: torch.Tensor, pieces: tuple[Piece, ...]) -> None:
         entries = self._manifest.entries
+        if pieces[0].transposed:
+            raise RecipeError(f"{entries[pieces[0].entry].member_name(0)} does not fit its format. Leave `moe` out.")
         blank: Any = torch.zeros(meta.shape, dtype=entries[pieces[0].entry].dtype, device=self._device)
         if isinstance(meta, nn.Parameter):
             blank = nn.Parameter(blank, requires_grad=False)
@@ -108,6 +115,26 @@ class Loader:
             for member in range(piece.count):
                 index = (member, *rows) if meta.ndim > len(entry.shape) else rows
                 self._routes[entry.member_name(piece.first + member)] = module, attribute, index
+
+    def _add_rearranged(self, rearrangement: Rearrangement) -> None:
+        """The engine holds the checkpoint's tensors. The model's are gathered from them at each use."""
+        sizes = [shape.numel() for shape in rearrangement.shapes.values()]
+        numbers = zip(rearrangement.shapes.items(), torch.arange(sum(sizes), device="cpu").split(sizes), strict=True)
+        stored = rearrangement.undo({name: each.view(shape) for (name, shape), each in numbers})
+        holder, order = nn.Module(), torch.cat([each.flatten() for each in stored.values()])
+        for number, (name, each) in enumerate(stored.items()):
+            pieces = self._manifest.sources[name].pieces
+            if self._manifest.entries[pieces[0].entry].format or len(order) != sum(sizes):
+                raise RecipeError(
+                    f"transformers rearranges {name} on loading, and the embedded engine cannot follow that here. "
+                    "Add it to the recipe's `ignore`."
+                )
+            self._add_plain(holder, f"stored_{number}", nn.Parameter(torch.empty(each.shape, device="meta")), pieces)
+        first, attribute = self._holder(next(iter(rearrangement.shapes)))
+        first.add_module(f"stored_{attribute}", holder)
+        places = order.argsort().to(self._device).split(sizes)
+        for (name, shape), place in zip(rearrangement.shapes.items(), places, strict=True):
+            gather_from(*self._holder(name), holder, place.view(shape))
 
     def _add_packed(self, name: str, meta: torch.Tensor, pieces: tuple[Piece, ...]) -> Weight:
         entries = [self._manifest.entries[piece.entry] for piece in pieces]
@@ -122,7 +149,7 @@ class Loader:
         if key not in self._packed:
             self._packed[key] = self._new_packed(name, group)
         members = slice(pieces[0].first, pieces[0].first + pieces[0].count)
-        return Weight(self._packed[key], members, slice(start, start + len(entries)), meta.shape)
+        return Weight(self._packed[key], members, slice(start, start + len(entries)), meta.shape, pieces[0].transposed)
 
     def _new_packed(self, name: str, group: list[Entry]) -> Packed:
         packed = Packed(group, self._device)

@@ -104,7 +104,8 @@ def launch_args(
     arguments |= _settle_dtype(config, overrides, arguments)
     if widens := bool(recipe and is_source_for(on_disk, recipe)):
         on_disk = None
-    fallback = Recipe() if asked else Recipe(method or None, method or None)
+    # With `moe`, the manifest has entries for the experts of transposed stacks.
+    fallback = Recipe(moe=held.moe) if (held := stated_recipe(asked)) else Recipe(method or None, method or None)
     served = served_manifest(path, overrides, recipe or fallback, revision)
     stated_in = {OVERRIDES: recipe and quantization_of(overrides), _CHECKPOINT: on_disk}
     manifest = _effective_manifest(served, None if recipe else asked, stated_in, arguments, old=is_old(version))

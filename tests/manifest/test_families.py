@@ -1,0 +1,53 @@
+"""Families whose tensors are laid out otherwise than most. `tests.families` has the steps, and runs them on all."""
+
+import pytest
+import torch
+
+import qrefit
+from qrefit import Recipe
+from tests import families
+from tests.live import differing, live_bytes
+from tests.trainers import gradients, logprobs, tokens
+
+TRANSPOSED = ("gpt_oss", "llama4_text", "aria_text")
+REARRANGED = ("kimi_k25", "kimi_linear", "minimax_m3_vl", "sarvam_moe")
+
+
+@pytest.mark.parametrize("kind", TRANSPOSED + REARRANGED)
+def test_plan_qat_sync_and_export(kind):
+    assert families.outcome(kind) == ("passed", "")
+
+
+@pytest.mark.parametrize("kind", ["gpt_oss", "minimax_m3_vl", "sarvam_moe"])
+def test_with_global_scales(kind, tmp_path):
+    families.exercise(families.reloaded(kind, tmp_path), tmp_path, Recipe("nvfp4", "nvfp4", activations=False))
+
+
+@pytest.mark.parametrize("kind", TRANSPOSED)
+def test_qat_rounds_a_transposed_stack_along_its_inputs(kind):
+    model, rounded = (families.build(kind, 0) for _ in range(2))
+    for name, parameter in rounded.named_parameters():
+        if name.endswith(("experts.gate_up_proj", "experts.down_proj")):
+            parameter.data.copy_(qrefit.fake_quantize(parameter.data.mT.contiguous(), "int4").mT)
+    assert not torch.equal(logprobs(model, tokens()), logprobs(rounded, tokens()))
+    qrefit.enable_qat(model, Recipe(moe="int4"))
+    torch.testing.assert_close(logprobs(model, tokens()), logprobs(rounded, tokens()), atol=0.02, rtol=0)
+    torch.testing.assert_close(gradients(model, tokens()), gradients(rounded, tokens()), atol=0.1, rtol=0.05)
+
+
+def test_rearranged_tensors_may_come_as_a_stream_but_not_in_part(tmp_path):
+    model = families.reloaded("kimi_k25", tmp_path)
+    engine, cold = (qrefit.EmbeddedEngine(tmp_path / each, families.RECIPE, device="cpu") for each in "01")
+
+    def reusing_memory():
+        for name, tensor in model.state_dict().items():
+            yield name, (borrowed := tensor.clone())
+            borrowed.zero_()
+
+    with qrefit.connect(engine) as link:
+        link.sync(reusing_memory())
+        with pytest.raises(qrefit.QrefitError, match=r"attn\.k_proj\.\w+ is missing"):
+            link.sync({name: each for name, each in model.state_dict().items() if ".attn.k_proj" not in name})
+    assert not differing(live_bytes(engine), live_bytes(cold))
+    ours, theirs = engine._model.model.vision_tower.layers[0].attn, model.model.vision_tower.layers[0].attn
+    assert torch.equal(ours.k_proj.weight, theirs.k_proj.weight)
