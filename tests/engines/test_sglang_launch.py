@@ -453,6 +453,20 @@ def test_older_releases_follow_moved_experts_only_through_a_dispatcher(launch):
         launch(FP8, version="0.5.19", enable_eplb=True)
 
 
+def test_token_scales_reach_only_experts_on_trtllm(launch, monkeypatch):
+    recipe = Recipe("nvfp4", "nvfp4", activations="token_scales")
+    arguments = launch(recipe, BLACKWELL)
+    assert arguments["moe_runner_backend"] == TRTLLM and settings(arguments).recipe == Recipe("nvfp4", "nvfp4")
+    assert settings(arguments).kernels == {"linear": True, "moe": "token_scales"}
+    assert settings(launch(recipe)).kernels is False
+    with pytest.raises(RecipeError, match="flashinfer_cutlass"):
+        launch(recipe, BLACKWELL, moe_runner_backend="flashinfer_cutlass")
+    with pytest.raises(RecipeError, match="token_scales need TRT-LLM"):
+        launch(recipe, BLACKWELL, OLD)
+    monkeypatch.setenv("SGLANG_FLASHINFER_NVFP4_PER_TOKEN_ACTIVATION", "1")
+    assert settings(launch(NVFP4, BLACKWELL)).kernels == "token_scales"
+
+
 def test_a_draft_is_looked_for_before_anything_loads(launch, tmp_path):
     tensors = {"model.norm.weight": torch.ones(512)}
     save_file(tensors, tmp_path / "model.safetensors")

@@ -213,6 +213,21 @@ def test_modelopts_own_file_and_its_cache_scales_outlast_a_refit(run, checkpoint
     assert not (differing(first, cold) or differing(last, cold) or moved or against_a)
 
 
+def scales_tokens(arguments, capability, folder):
+    runner, engine = in_process.load_engine(arguments, capability)
+    with qrefit.connect(engine) as link:
+        link.sync(Checkpoint(folder))
+        method = runner.model.model.layers[0].mlp.experts.quant_method
+        return method.quant_config.use_per_token_activation, link.recipe.activations, link.verify(Checkpoint(folder))
+
+
+@pytest.mark.skipif(OLD, reason="it asks this release's configuration")
+def test_token_scales_switch_sglang_over(run, checkpoints):
+    a, b = checkpoints("qwen3_moe")
+    case = CASES["nvfp4-trtllm"]._replace(recipe=Recipe(moe="nvfp4", activations="token_scales"))
+    assert run(scales_tokens, engine_arguments(a, case), BLACKWELL, b) == (True, "token_scales", [])
+
+
 def test_overrides_reach_the_engines_manifest(run, checkpoints):
     origin, _ = checkpoints("qwen3_moe")
     arguments = launch_args(origin, dtype="float16", json_model_override_args={"num_hidden_layers": 1})

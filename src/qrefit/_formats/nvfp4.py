@@ -21,10 +21,14 @@ from qrefit._formats.format import (
 SMALLEST_SCALE = 2.0**-6
 # Keeps the reciprocal of both scales together finite.
 SMALLEST_GLOBAL_SCALE = 2.0**-116
+# The rule of activations whose global scale is not static.
+PER_TOKEN = "per_token"
 
 
-def scale_per_row(x: torch.Tensor, input_scale: torch.Tensor | float | None) -> torch.Tensor:
-    """The static activation scale as a float32 view of shape `x.shape[:-1]`."""
+def scale_per_row(x: torch.Tensor, input_scale: torch.Tensor | float | None, rule: str | None = None) -> torch.Tensor:
+    """The activations' global scale as a float32 view of shape `x.shape[:-1]`: each token's own, or the static one."""
+    if rule == PER_TOKEN:
+        return x.detach().abs().amax(-1).float() * (1 / (448 * 6))
     if input_scale is None:
         raise QrefitError("NVFP4 activations need a static input scale. Pass input_scale, which is amax / (448 * 6).")
     if not isinstance(input_scale, torch.Tensor):
@@ -59,7 +63,7 @@ class TwoLevelFP4(Format):
         self, x: torch.Tensor, input_scale: torch.Tensor | float | None = None, rule: str | None = None
     ) -> torch.Tensor:
         rows = x.unsqueeze(-2)
-        outer = scale_per_row(x, input_scale)[..., None, None].clamp(min=SMALLEST_GLOBAL_SCALE)
+        outer = scale_per_row(x, input_scale, rule)[..., None, None].clamp(min=SMALLEST_GLOBAL_SCALE)
         blocks = to_blocks(rows, self.block)
         largest = block_amax(blocks)
         # Unlike a weight's, this scale may be subnormal or zero, and saturates when the static scale is too small.

@@ -108,7 +108,7 @@ def fake_quantize_input(
         return x
     if not format.fits(format.block[0], x.shape[-1]):
         raise QrefitError(f"Activations of width {x.shape[-1]} do not fit {format.name}'s blocks of {format.block[1]}.")
-    scale = scale_per_row(x, input_scale) if format.has_global else None
+    scale, rule = (scale_per_row(x, input_scale, rule), format.rule(None)) if format.has_global else (None, rule)
     if torch.compiler.is_compiling():
         return _fake_quantize_input_op(x.detach(), format.name, scale, rule)
     x = _plain(x, "The input")

@@ -9,6 +9,7 @@ from typing import Literal, NamedTuple
 import torch
 
 from qrefit._formats import FORMATS
+from qrefit._formats.nvfp4 import PER_TOKEN
 
 ALIGNMENT = 256
 EXPERT = "{}"
@@ -71,6 +72,11 @@ class Entry:
     def has_global(self) -> bool:
         """Whether it has a global scale, which its group shares, and a static input scale."""
         return self.format is not None and FORMATS[self.format].has_global
+
+    @property
+    def has_static_input(self) -> bool:
+        """Whether its input is rounded with a scale that has to be measured beforehand."""
+        return self.has_global and self.input_rule not in (None, PER_TOKEN)
 
     @cached_property
     def parts(self) -> tuple[Part, ...]:

@@ -24,6 +24,7 @@ from qrefit._mismatch.statistics import Mismatch, compare
 from qrefit._mismatch.trainer import load_trainer, score, with_qat
 from qrefit._qat import calibrate, disable_qat
 from qrefit._recipe import Recipe
+from qrefit._recipe.activations import SETTINGS, TOKEN_SCALES
 from qrefit._weights import Checkpoint
 from qrefit._weights.scales import OWNER, ScaleState, is_state
 from qrefit.engines._embedded.engine import EmbeddedEngine, _usable
@@ -162,7 +163,7 @@ class Study:
 
     def _has_static_scales(self, recipe: Recipe) -> bool:
         entries = self.manifest.with_recipe(recipe).entries
-        return any(entry.input_rule and entry.has_global for entry in entries)
+        return any(entry.has_static_input for entry in entries)
 
 
 def _dtype_name(dtype: torch.dtype) -> str:
@@ -172,5 +173,6 @@ def _dtype_name(dtype: torch.dtype) -> str:
 def _name(recipe: Recipe, formats: dict[Any, str]) -> str:
     linear, experts = formats.get("linear"), formats.get("expert")
     words = [linear or "", f"{experts} experts" if experts and experts != linear else ""]
+    words += ["token scales" if TOKEN_SCALES in map(recipe._rounding, SETTINGS) else ""]
     words += ["" if recipe.activations else "weight-only", f"{len(recipe.ignore)} ignored" if recipe.ignore else ""]
     return ", ".join(filter(None, words))

@@ -59,7 +59,7 @@ def cover(model: nn.Module, manifest: Manifest, weight_only: Collection[str], *,
             for entry, piece in zip(entries, pieces, strict=True):
                 for member in range(piece.first, piece.first + piece.count):
                     missing.pop(entry.member_name(member), None)
-            if rounds and FORMATS[format].has_global:
+            if rounds and first.has_static_input:
                 names, readers = inputs.setdefault(group, ({}, []))
                 # An export without a configuration goes by the names in memory.
                 local = naming.stacked_members(name) or [naming.split_member(name)[0]]

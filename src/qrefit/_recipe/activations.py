@@ -6,10 +6,11 @@ from typing import Any, Final, Literal
 from qrefit._errors import RecipeError
 
 FLOAT_SCALES: Final = "float_scales"
+TOKEN_SCALES: Final = "token_scales"
 # The recipe's setting for each role of a manifest's entries.
 SETTINGS: Final = {"linear": "linear", "expert": "moe"}
 
-Rounding = bool | Literal["float_scales"]
+Rounding = bool | Literal["float_scales", "token_scales"]
 Activations = Rounding | Mapping[str, Rounding]
 
 
@@ -38,8 +39,10 @@ def joined(by_setting: Mapping[str, Rounding]) -> Activations:
 
 
 def _checked(name: str, value: Any) -> Rounding:
-    if isinstance(value, str) and value.strip().lower() == FLOAT_SCALES:
-        return FLOAT_SCALES
+    if isinstance(value, str) and (word := value.strip().lower()) in (FLOAT_SCALES, TOKEN_SCALES):
+        return FLOAT_SCALES if word == FLOAT_SCALES else TOKEN_SCALES
     if not isinstance(value, bool):
-        raise RecipeError(f"`{name}` is {repr(value)[:80]}. Write true or false, without quotes, or float_scales.")
+        raise RecipeError(
+            f"`{name}` is {repr(value)[:80]}. Write true or false, without quotes, or float_scales or token_scales."
+        )
     return value

@@ -9,7 +9,8 @@ from typing import Any
 
 from qrefit._errors import RecipeError
 from qrefit._formats import FORMATS, families
-from qrefit._recipe.activations import FLOAT_SCALES, SETTINGS, Activations, Rounding, checked_activations
+from qrefit._formats.nvfp4 import PER_TOKEN
+from qrefit._recipe.activations import FLOAT_SCALES, SETTINGS, TOKEN_SCALES, Activations, Rounding, checked_activations
 from qrefit._recipe.files import read_settings
 from qrefit._recipe.patterns import checked_patterns
 
@@ -26,7 +27,8 @@ class Recipe:
         ignore: Layers that stay in full precision: `re:` expressions, globs, or whole dotted name components.
         scale_rule: `floor`, `round_up` or `even`, for those of the two formats that have that rule.
         activations: False for weight-only kernels. `"float_scales"` for FP8 and MXFP8 on kernels that do not round the
-            scales of activations to powers of two. Where an engine's kernels differ, `{"linear": ..., "moe": ...}`.
+            scales of activations to powers of two. `"token_scales"` for NVFP4 with a global scale for each token.
+            Where an engine's kernels differ, `{"linear": ..., "moe": ...}`.
         frozen: Patterns for the tensors that the trainer never sends. They keep the checkpoint's values.
         group_size: How many weights of a row share a scale in `int4`: 32, or 128.
     """
@@ -113,6 +115,8 @@ class Recipe:
         rounding = not FORMATS[format].weight_only and self._rounding(role)
         if rounding == FLOAT_SCALES and FORMATS[format].on_block_fp8_kernels:
             return "amax"
+        if rounding == TOKEN_SCALES and FORMATS[format].has_global:
+            return PER_TOKEN
         return self._rule(format) if rounding else None
 
     def _with_activations(self, activations: Activations) -> "Recipe":

@@ -18,6 +18,7 @@ from qrefit._qat.megatron.scales import BridgedScales
 from qrefit._qat.megatron.shards import Shard
 from qrefit._qat.scales import Site
 from qrefit._recipe import Recipe
+from qrefit._recipe.activations import TOKEN_SCALES
 from qrefit._weights.scales import OWNER, QAT, STATE_KEY
 
 
@@ -52,7 +53,11 @@ def enable(model: Any, recipe: Recipe, weight_only: Collection[str], config: Any
             "shards at each use, which is exact but slower. A lower tensor-parallel size may avoid that.",
             stacklevel=3,
         )
-    rounded = [name for name, role in ((recipe.linear, "linear"), (recipe.moe, "expert")) if recipe._rounding(role)]
+    rounded = [
+        name
+        for name, role in ((recipe.linear, "linear"), (recipe.moe, "expert"))
+        if recipe._rounding(role) not in (False, TOKEN_SCALES)
+    ]
     needed = any(name and FORMATS[name].has_global and name not in weight_only for name in rounded)
     scales = BridgedScales(_share_scales(projections), [layer.number for layer in layers], total, needed)
     inners = [internals.unwrapped(chunk) for chunk in chunks]
@@ -125,7 +130,7 @@ def _share_scales(projections: Sequence[Projection]) -> list[Site]:
         for projection in together:
             if projection.shard.linear.experts is None:
                 projection.shard.mates = [shard for shard in shards if shard is not projection.shard]
-            projection.site = site
-        if together[0].activations:
+            projection.site = site if shards[0].entries[0].has_static_input else None
+        if together[0].activations and together[0].site:
             sites.append(site)
     return sites

@@ -1,5 +1,6 @@
 """Which of SGLang's kernels serve a manifest on a target, and which of them a refit can rebuild."""
 
+import os
 import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
@@ -11,7 +12,7 @@ from qrefit._errors import RecipeError
 from qrefit._formats import FORMATS
 from qrefit._manifest import Entry, Manifest
 from qrefit._recipe import Recipe
-from qrefit._recipe.activations import FLOAT_SCALES, SETTINGS, Activations, Rounding, joined
+from qrefit._recipe.activations import FLOAT_SCALES, SETTINGS, TOKEN_SCALES, Activations, Rounding, joined
 from qrefit.engines.sglang._routing import Routing
 from qrefit.engines.sglang._settings import serves_lora
 from qrefit.engines.sglang._splits import ROW_PARALLEL, expert_parallel_size, expert_ways, leaf_of, shard_shape
@@ -23,6 +24,7 @@ FP4_GEMM = "fp4_gemm_runner_backend"
 TRTLLM = ("flashinfer_trtllm", "flashinfer_trtllm_routed")
 # With these dispatchers SGLang picks DeepGEMM for FP8 experts by itself.
 DEEPEP_LIKE = ("deepep", "mooncake", "nixl")
+PER_TOKEN_SWITCH = "SGLANG_FLASHINFER_NVFP4_PER_TOKEN_ACTIVATION"
 NOUNS = {"linear": "layers", "expert": "experts"}
 
 
@@ -236,6 +238,8 @@ def choose_backends(manifest: Manifest, target: Target, server_args: Mapping[str
         if role == "expert":
             offer = _routed_rightly(offer, Routing.of(manifest), server_args, target)
             offer = _with_lora(offer, format, target) if _adapts_experts(server_args) else offer
+        if per_token := (role, format) == ("expert", "nvfp4") and _scales_tokens(manifest.recipe, offer):
+            offer = _with_token_scales(offer, target)
         what = f"{format} {NOUNS[role]} with {target}" if format else "unquantized experts"
         backend = _select(offer, server_args, what, target)
         if backend is not None:
@@ -245,6 +249,8 @@ def choose_backends(manifest: Manifest, target: Target, server_args: Mapping[str
         if format and backend in offer.weight_only:
             weight_only.add(format)
             rounding[SETTINGS[role]] = False
+        elif per_token:
+            rounding[SETTINGS[role]] = TOKEN_SCALES
         elif format:
             on_block_fp8_kernel = format == "fp8" or (format == "mxfp8" and not native)
             rounding[SETTINGS[role]] = FLOAT_SCALES if on_block_fp8_kernel and not requantizes else True
@@ -276,6 +282,22 @@ def _routed_rightly(offer: Offer, routing: Routing, server_args: Mapping[str, An
     if default is None and picks_trtllm and "flashinfer_trtllm" in faults:
         default = offer.fallback
     return replace(offer, refittable=names, default=default)
+
+
+def _scales_tokens(recipe: Recipe, offer: Offer) -> bool:
+    """Whether the recipe asks for it, or SGLang's own switch does. Marlin leaves activations alone either way."""
+    switched = os.environ.get(PER_TOKEN_SWITCH, "").lower() in ("1", "true", "yes", "y")
+    return offer.refittable != ("marlin",) and (switched or recipe._rounding("expert") == TOKEN_SCALES)
+
+
+def _with_token_scales(offer: Offer, target: Target) -> Offer:
+    names = tuple(name for name in offer.refittable if name in TRTLLM and target.since("0.5.13"))
+    if not names:
+        raise RecipeError(
+            f"NVFP4's token_scales need TRT-LLM's kernel, on SM100 and from SGLang 0.5.13 on, which {target} does not "
+            f"have for this model. Use activations=True, and leave {PER_TOKEN_SWITCH} unset."
+        )
+    return replace(offer, refittable=(*names, "marlin"), default=names[0])
 
 
 def _adapts_experts(server_args: Mapping[str, Any]) -> bool:

@@ -1,6 +1,7 @@
 """The hooks. Each calls what it wraps, unchanged, unless qrefit launched the engine."""
 
 import json
+import os
 from collections.abc import Callable
 from contextvars import ContextVar
 from typing import Any
@@ -8,8 +9,9 @@ from typing import Any
 import torch
 
 from qrefit._errors import QrefitError
+from qrefit._recipe.activations import TOKEN_SCALES
 from qrefit._transport.hosts import store_address
-from qrefit.engines.sglang._backends import MOE
+from qrefit.engines.sglang._backends import MOE, PER_TOKEN_SWITCH
 from qrefit.engines.sglang._drafts import Draft
 from qrefit.engines.sglang._plugin import closed, drafts, internals, load_weights, stages
 from qrefit.engines.sglang._plugin.cold_load import ColdLoad, from_disk
@@ -48,6 +50,8 @@ def load_model(original: Original, runner: Any) -> None:
         return original(runner)
     arguments = internals.resolved_arguments(runner.server_args)
     load = ColdLoad(settings, runner.model_config)
+    if load.manifest.served_recipe._rounding("expert") == TOKEN_SCALES:
+        os.environ[PER_TOKEN_SWITCH] = "1"  # SGLang has no argument for it.
     draft, backend = Draft.find(load.manifest, arguments), arguments.get(MOE)
     remedy = "Give launch_args another, such as 'triton' or, for FP4, 'marlin'."
     Routing.of(load.manifest).require_right(backend, running_target(runner.device), remedy)
