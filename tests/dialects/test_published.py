@@ -56,6 +56,17 @@ def test_a_format_stated_beside_the_configuration_is_read_with_its_cache(stating
         overrides(folder, Recipe(), load_format="dummy")
 
 
+def test_a_file_that_concerns_only_the_cache_leaves_the_weights_wide(stating):
+    settings = {"quant_algo": None, "kv_cache_quant_algo": "FP8"}
+    (stating() / "hf_quant_config.json").write_text(json.dumps({"quantization": settings}))
+    assert not overrides(stating(), Recipe(moe="nvfp4"))["qrefit"]["prequantized"]
+
+
+def test_an_fp8_checkpoint_is_not_served_without_any_format(stating):
+    with pytest.raises(RecipeError, match="quantizes no layer"):
+        overrides(stating(FP8, "llama"), Recipe(moe="mxfp4"))
+
+
 def test_the_groups_say_more_than_the_label(stating):
     assert read_config(NVFP4 | grouped()) == Recipe("nvfp4", "nvfp4")
     assert read_config(NVFP4 | grouped(inputs=None)) == Recipe("nvfp4", "nvfp4", activations=False)

@@ -4,6 +4,7 @@ import json
 from types import SimpleNamespace
 
 import pytest
+import transformers
 from typer.testing import CliRunner
 
 import qrefit
@@ -94,3 +95,28 @@ def test_the_plan_shows_what_the_launch_does(folder, options):
 def test_the_plan_refuses_what_a_launch_would(folder, options, cause):
     result = CliRunner().invoke(app, f"plan {folder} {options}".split())
     assert result.exit_code == 1 and cause in result.stderr
+
+
+def llama4(folder):
+    text = {"num_hidden_layers": 2, "hidden_size": 512, "intermediate_size": 512, "intermediate_size_mlp": 512}
+    transformers.Llama4Config(text_config=text | {"num_attention_heads": 4, "num_key_value_heads": 4}).save_pretrained(
+        folder
+    )
+    return folder
+
+
+def test_llama_4_gets_only_what_sglang_computes_rightly(tmp_path):
+    arguments, manifest = served(llama4(tmp_path), Recipe("int4", "int4"))
+    assert sorted(manifest.wide) == [f"self_attn.{name}_proj" for name in "kqv"]
+    assert arguments["moe_runner_backend"] == "marlin"
+    assert launch_args(tmp_path, FP8, **SPLIT)["moe_runner_backend"] == "triton"
+    with pytest.raises(RecipeError, match=r"weights its input.*another format"):
+        launch_args(tmp_path, Recipe(moe="int4"), **SPLIT | {"version": "0.5.12"})
+
+
+def test_a_checkpoint_that_leaves_one_transposed_stack_wide_needs_no_recipe(tmp_path):
+    stored = {"quant_method": "fp8", "weight_block_size": [128, 128], "modules_to_not_convert": ["layers.0", "mtp"]}
+    config = json.loads((llama4(tmp_path) / "config.json").read_text()) | {"quantization_config": stored}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    settings = Settings.from_server_args(SimpleNamespace(**launch_args(tmp_path, **SPLIT)))
+    assert settings.digest == Manifest.resolve(tmp_path, Recipe("fp8", "fp8", ["layers.0"])).digest

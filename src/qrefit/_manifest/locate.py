@@ -75,9 +75,11 @@ def with_modelopt_file(config: dict[str, Any], folder: Path) -> dict[str, Any]:
     """ModelOpt may state a checkpoint's format only in a file beside `config.json`."""
     if quantization_of(config) or not (folder / MODELOPT_FILE).is_file():
         return config
-    return config | {
-        "quantization_config": {"quant_method": "modelopt"} | read_json(folder / MODELOPT_FILE, RecipeError)
-    }
+    stated = read_json(folder / MODELOPT_FILE, RecipeError)
+    settings = stated.get("quantization", stated)
+    if isinstance(settings, Mapping) and not settings.get("quant_algo"):  # It concerns only the KV cache.
+        return config
+    return config | {"quantization_config": {"quant_method": "modelopt"} | stated}
 
 
 def _fetch_modelopt_file(model: str, commit: str) -> None:

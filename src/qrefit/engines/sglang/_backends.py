@@ -276,6 +276,8 @@ def _routed_rightly(offer: Offer, routing: Routing, server_args: Mapping[str, An
     """The offer without the back ends that would compute another model. It is an error to have chosen one."""
     faults = routing.faults(target)
     names = tuple(name for name in offer.refittable if name not in faults)
+    if not names:
+        routing.require_right(offer.refittable[0], target, "It has no other back end for them. Use another format.")
     routing.require_right(server_args.get(MOE), target, f"Leave it out, or use {' or '.join(map(repr, names))}.")
     default = names[0] if offer.default in faults else offer.default
     picks_trtllm = target.family == 10 and server_args.get("moe_a2a_backend") in (None, "none")

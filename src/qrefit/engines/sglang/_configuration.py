@@ -55,7 +55,7 @@ def served_manifest(
         config[key] = config[key] | value if nested else value
     manifest = Manifest.resolve(model, recipe, revision=revision, config=config)
     settings = overrides.get(KEY, {})
-    with _allowing_unused_patterns():
+    with allowing_unused_patterns():
         return replace(manifest.keeping_wide(settings.get("wide", {})), kernels=kernels_of(settings))
 
 
@@ -69,7 +69,7 @@ def stated_recipe(quantization_config: Any, entries: Sequence[Entry] = ()) -> Re
 
 
 @contextmanager
-def _allowing_unused_patterns() -> Iterator[None]:
+def allowing_unused_patterns() -> Iterator[None]:
     """Published ignore lists name draft heads and towers that the manifest does not hold."""
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "`ignore` has a pattern that matches nothing")
@@ -77,7 +77,7 @@ def _allowing_unused_patterns() -> Iterator[None]:
 
 
 def apply_stated(manifest: Manifest, recipe: Recipe) -> Manifest:
-    with _allowing_unused_patterns():
+    with allowing_unused_patterns():
         return manifest.with_recipe(recipe).keeping_wide(manifest.wide)
 
 

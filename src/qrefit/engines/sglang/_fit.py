@@ -85,6 +85,9 @@ def _unbuilt(manifest: Manifest, asked: list[Entry], old: bool) -> Iterator[Misf
         if down not in names and entry.format in ("fp8", "mxfp8"):
             reason = "SGLang needs all of a shared expert in one format"
             yield Misfit(entry, reason, f"{reason}, but {down} is left out. Ignore `shared_experts` as a whole.")
+        if model_type == "llama4" and leaf_of(entry) in ("q_proj", "k_proj") and entry.format != "fp8":
+            reason = "SGLang reorders its rows, and not their scales"
+            yield Misfit(entry, reason, f"{entry.name} cannot be {entry.format}: {reason}. Ignore 'qkv_proj'.")
         if leaf_of(entry) == "kv_b_proj" and FORMATS[str(entry.format)].element.per_byte == 2:
             reason = "SGLang cannot derive its absorbed attention matrices from a 4-bit kv_b_proj"
             yield Misfit(entry, reason, f"{reason}. Add 'kv_b_proj' to the recipe's ignore.")

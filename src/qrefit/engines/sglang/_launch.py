@@ -20,6 +20,7 @@ from qrefit.engines.sglang._backends import FP4_GEMM, FP8_GEMM, MOE, choose_back
 from qrefit.engines.sglang._configuration import (
     METHODS,
     QUANTIZATION,
+    allowing_unused_patterns,
     apply_stated,
     as_stated,
     read_overrides,
@@ -109,8 +110,13 @@ def launch_args(
     served = served_manifest(path, overrides, recipe or fallback, revision)
     stated_in = {OVERRIDES: recipe and quantization_of(overrides), _CHECKPOINT: on_disk}
     manifest = _effective_manifest(served, None if recipe else asked, stated_in, arguments, old=is_old(version))
+    if manifest.in_memory.transposed:  # Which stacks are split follows from `ignore`, as the engine will find.
+        with allowing_unused_patterns():
+            manifest = served_manifest(path, overrides | {KEY: {"wide": manifest.wide}}, manifest.recipe, revision)
     refuse_mixed_formats(manifest)
     formats = {FORMATS[entry.format].family for entry in manifest.entries if entry.format}
+    if widens and not formats:
+        raise RecipeError("The checkpoint is in FP8, and the recipe quantizes no layer of it. `qrefit plan` says why.")
     if method and not any(method in METHODS[format] for format in formats):
         raise RecipeError(f"quantization={method!r} contradicts the recipe, which decides. Leave it out.")
     arguments.pop("quantization", None)

@@ -47,6 +47,9 @@ class Routing:
             faults["flashinfer_trtllm"] = "it routes tokens by a fixed rule that is not this model's"
         if not self.renormalizes and not self.biased:
             faults["flashinfer_trtllm_routed"] = "without norm_topk_prob it weights experts by the router's raw logits"
+        if self.model_type.startswith("llama4"):
+            names = ("deep_gemm", "cutlass", *("marlin",) * target.old)
+            faults |= dict.fromkeys(names, "it weights an expert's output, where this model weights its input")
         if target.family != 12:
             faults["flashinfer_mxfp4"] = "it computes gpt-oss's activation, on gate and up rows in gpt-oss's order"
         elif self.scaled:
