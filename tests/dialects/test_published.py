@@ -157,3 +157,18 @@ def test_an_fp8_weight_without_its_scales_is_refused(fp8):
     save_file(tensors, file)
     with pytest.warns(UserWarning), pytest.raises(qrefit.QrefitError, match=r"lacks a scale.*1\.self_attn\.o_proj"):
         open_source(fp8[0])
+
+
+def test_gpt_oss_is_refitted_as_it_is_published_if_there_is_a_recipe(tmp_path):
+    stored = {"quant_method": "mxfp4", "modules_to_not_convert": ["lm_head"]}
+    config = json.loads(transformers.GptOssConfig(num_hidden_layers=2).to_json_string())
+    (tmp_path / "config.json").write_text(json.dumps(config | {"quantization_config": stored}))
+    arguments = launch_args(tmp_path, Recipe(moe="mxfp4"), tp_size=4, **BLACKWELL)
+    assert launch_args(tmp_path, Recipe(moe="mxfp4"), **BLACKWELL | arguments) == arguments
+    found = json.loads(arguments["json_model_override_args"])
+    assert found["qrefit"]["digest"] == plan(tmp_path)["digest"] and found["qrefit"]["prequantized"]
+    assert (found["quantization_config"]["quant_method"], arguments["moe_runner_backend"]) == ("mxfp4", "marlin")
+    with pytest.warns(UserWarning, match="no recipe"):
+        assert launch_args(tmp_path, **BLACKWELL) == {"model_path": str(tmp_path)}
+    with pytest.raises(RecipeError, match="every layer in MXFP4"):
+        launch_args(tmp_path, Recipe(moe="mxfp4", ignore=["layers.0"]), load_format="dummy", **BLACKWELL)

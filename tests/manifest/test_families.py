@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+import transformers
 
 import qrefit
 from qrefit import Recipe
@@ -51,3 +52,17 @@ def test_rearranged_tensors_may_come_as_a_stream_but_not_in_part(tmp_path):
     assert not differing(live_bytes(engine), live_bytes(cold))
     ours, theirs = engine._model.model.vision_tower.layers[0].attn, model.model.vision_tower.layers[0].attn
     assert torch.equal(ours.k_proj.weight, theirs.k_proj.weight)
+
+
+def test_transformers_reads_gpt_oss_in_its_own_spelling(tmp_path, monkeypatch):
+    monkeypatch.setattr("qrefit._export.tensors.BUCKET_BYTES", 20_000)  # So that a stack comes in several runs.
+    model, recipe = families.build("gpt_oss", 0), Recipe(moe="mxfp4")
+    qrefit.save(model, recipe, tmp_path)
+    widening = transformers.Mxfp4Config(dequantize=True)
+    loaded = transformers.AutoModelForCausalLM.from_pretrained(tmp_path, quantization_config=widening).state_dict()
+    for name, tensor in model.state_dict().items():
+        is_stack = name.endswith(("experts.gate_up_proj", "experts.down_proj"))
+        assert torch.equal(loaded[name], qrefit.fake_quantize(tensor.mT, "mxfp4").mT if is_stack else tensor), name
+    engine = qrefit.EmbeddedEngine(tmp_path, recipe, device="cpu")
+    with qrefit.connect(engine) as link:
+        assert link.verify(model) == []

@@ -38,10 +38,10 @@ def deep_gemm_functions():
     }
 
 
-def marlin_repack(packed, perm, size_k, size_n, num_bits):
+def marlin_repack(b_q_weight, perm, size_k, size_n, num_bits):
     from sglang.test.test_marlin_utils import get_weight_perm, marlin_weights
 
-    codes = (packed[:, None] >> 4 * torch.arange(8)[:, None]) & 15
+    codes = (b_q_weight[:, None] >> 4 * torch.arange(8)[:, None]) & 15
     return marlin_weights(codes.flatten(0, 1), size_k, size_n, 4, get_weight_perm(4))
 
 
@@ -49,7 +49,7 @@ def claim(capability):
     """Call once SGLang's arguments are resolved, and before the model is built. There is no way back."""
     from sglang.srt.configs import update_config
 
-    for name in ("mxfp4", "modelopt_quant", "compressed_tensors.compressed_tensors"):
+    for name in ("mxfp4", "marlin_utils_fp4", "modelopt_quant", "compressed_tensors.compressed_tensors"):
         importlib.import_module(f"{QUANTIZATION}.{name}")
     trtllm = importlib.import_module("sglang.srt.layers.moe.moe_runner.flashinfer_trtllm")
     importlib.import_module("sglang.srt.models.deepseek_v2")
@@ -92,7 +92,9 @@ def claim(capability):
     scheme_config = sys.modules[f"{QUANTIZATION}.compressed_tensors.compressed_tensors"].CompressedTensorsConfig
     scheme_config._check_scheme_supported = lambda _, needed, error=True: needed <= 10 * capability[0] + capability[1]
     for name, module in list(sys.modules.items()):
-        if name.startswith("sglang.srt.") and name.endswith(("gptq", "gptq_kernels", "wNa16", "wNa16_moe")):
+        if name.startswith("sglang.srt.") and name.endswith(
+            ("gptq", "gptq_kernels", "wNa16", "wNa16_moe", "marlin_utils_fp4")
+        ):
             vars(module).update(gptq_marlin_repack=marlin_repack, marlin_make_workspace=lambda *_: torch.zeros(8).int())
     torch.Tensor.cuda = lambda self, *_, **__: self
 

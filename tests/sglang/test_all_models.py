@@ -30,7 +30,7 @@ REFUSED = {
     "deepseek_v4": r"drops model.layers.0.attn.norm.weight, and nothing fills its .*kv_norm",
     "falcon_h1": "rejects model.layers.0.mamba.in_proj",
     "gpt_bigcode": "leaves out scales in transformer.h.0.attn.c_attn",
-    "gpt_oss": "only as whole stacks",
+    "gpt_oss": "only with the experts of every layer in MXFP4",
     "granitemoehybrid": "rejects model.layers.0.block_sparse_moe.experts",
     "hy_v4": "rejects model.layers.0.self_attn.indexer.wk",
     "laguna": "cannot take one layer at a time",

@@ -61,6 +61,7 @@ BOTH = {
     "granite-fp8": Case("granite_moe", FP8, HOPPER, "w13_weight float8"),
 }
 NEW = {
+    "gpt-oss": Case("gpt_oss", Recipe(moe="mxfp4"), HOPPER, "w13_weight int32"),
     "int4-triton": Case("qwen3_moe", Recipe(moe="int4"), BLACKWELL, "w13_weight_packed uint8"),
     "mxfp8-deepgemm": Case("qwen3_moe", MXFP8, BLACKWELL, "weight_scale_inv_deepgemm int32"),
     "mxfp4-deepgemm": Case("qwen3_moe", Recipe(moe="mxfp4"), BLACKWELL, "w13_weight_scale int32"),
@@ -110,6 +111,7 @@ def differing(state, reference):
 
 def engine_arguments(folder, case):
     backends = {"fp8_gemm_runner_backend": case.linear, "moe_runner_backend": case.moe}
+    backends |= {"attention_backend": "triton"} if case.family == "gpt_oss" else {}
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "`ignore` has a pattern")
         return launch_args(folder, case.recipe, capability=case.capability, **backends)
@@ -226,6 +228,17 @@ def test_token_scales_switch_sglang_over(run, checkpoints):
     a, b = checkpoints("qwen3_moe")
     case = CASES["nvfp4-trtllm"]._replace(recipe=Recipe(moe="nvfp4", activations="token_scales"))
     assert run(scales_tokens, engine_arguments(a, case), BLACKWELL, b) == (True, "token_scales", [])
+
+
+@pytest.mark.skipif(OLD, reason="it has no Marlin for MXFP4")
+def test_gpt_oss_starts_as_it_is_published_or_on_dummy_weights(run, checkpoints, tmp_path):
+    case, (origin, _) = CASES["gpt-oss"], checkpoints("gpt_oss")
+    qrefit.save(str(origin), case.recipe, tmp_path / "stored")
+    arguments = engine_arguments(tmp_path / "stored", case)
+    (first, _), _, _ = run(refit, arguments, HOPPER, [origin])
+    (_, synced), moved, _ = run(refit, arguments | {"load_format": "dummy"}, HOPPER, [origin])
+    assert not (differing(first, synced) or moved)
+    assert run(notices_and_plans, arguments, HOPPER) == ([], [], ["model.layers.1.mlp.experts"])
 
 
 def test_overrides_reach_the_engines_manifest(run, checkpoints):

@@ -79,6 +79,12 @@ def granite_moe():
     return transformers.GraniteMoeForCausalLM(transformers.GraniteMoeConfig(**COMMON, **HEADS, num_local_experts=4))
 
 
+def gpt_oss():
+    """As in the published models, its width is no multiple of Marlin's tiles."""
+    sizes = COMMON | HEADS | {"num_local_experts": 4, "intermediate_size": 160, "head_dim": 64}
+    return transformers.GptOssForCausalLM(transformers.GptOssConfig(**sizes))
+
+
 def mixtral():
     return transformers.MixtralForCausalLM(transformers.MixtralConfig(**COMMON, **HEADS, num_local_experts=4))
 

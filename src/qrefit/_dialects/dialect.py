@@ -1,6 +1,6 @@
 """What all dialects share. Each lists the spelling that it uses for each format."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple
 
@@ -10,6 +10,8 @@ from qrefit._errors import RecipeError
 from qrefit._manifest import EXPERT, Entry, Manifest, naming
 
 Tensors = dict[str, torch.Tensor]
+# The ends of the names that hold all of a layer's experts at once.
+BLOCKS, SCALES = "_blocks", "_scales"
 
 
 class Layers(NamedTuple):
@@ -97,14 +99,6 @@ class Dialect:
         return self.spelling(format).config(layers)
 
 
-def why_unreadable(manifest: Manifest) -> str | None:
-    """Why no engine but the embedded one loads this model's quantized tensors, if none does."""
-    has_experts = any(entry.role == "expert" for entry in manifest.entries)
-    if not has_experts or (manifest.config or {}).get("model_type") != "gpt_oss":
-        return None
-    return "Engines load gpt-oss's quantized experts only as whole stacks, in a spelling that qrefit does not write."
-
-
 def _formats(manifest: Manifest) -> tuple[str | None, str | None]:
     formats = {entry.role: entry.format for entry in manifest.entries if entry.format}
     return formats.get("linear"), formats.get("expert")
@@ -123,8 +117,30 @@ def unquantized_modules(manifest: Manifest) -> list[str]:
     return list(modules | {"lm_head": True})
 
 
+def is_whole(stacks: Iterable[str]) -> bool:
+    """Whether a checkpoint holds this result of `spell` as it is, and not expert by expert."""
+    return any(name.endswith((f"_proj{BLOCKS}", f"_proj{SCALES}")) for name in stacks)
+
+
+def whole_runs(runs: Iterable[tuple[Entry, int, Tensors]], dialect: Dialect) -> Iterator[tuple[Entry, int, Tensors]]:
+    """Joins the runs of those entries that the dialect spells as whole stacks."""
+    waiting: dict[str, list[tuple[int, Tensors]]] = {}
+    for entry, first, parts in runs:
+        if len(parts["data"]) == entry.count or not is_whole(dialect.spell(entry, parts)):
+            yield entry, first, parts
+            continue
+        held = waiting.setdefault(entry.name, [])
+        held.append((first, {name: part.clone() for name, part in parts.items()}))
+        if sum(len(each["data"]) for _, each in held) == entry.count:
+            ordered = [each for _, each in sorted(waiting.pop(entry.name), key=lambda run: run[0])]
+            yield entry, 0, {name: torch.cat([each[name] for each in ordered]) for name in parts}
+
+
 def members(stacks: Mapping[str, torch.Tensor], first: int = 0) -> Iterator[tuple[str, torch.Tensor]]:
     """The result of `spell` as checkpoint tensors, expert by expert. `first` is the index of the first expert."""
+    if is_whole(stacks):
+        yield from stacks.items()
+        return
     for index, tensors in enumerate(zip(*(stack.unbind() for stack in stacks.values()), strict=True), first):
         for name, tensor in zip(stacks, tensors, strict=True):
             yield name.replace(EXPERT, str(index)), tensor

@@ -73,6 +73,8 @@ def _read(given: Any) -> Recipe:
     method = str(config.get("quant_method") or "").lower().replace("_", "-")
     if method in ("fp8", "mxfp8"):
         return _native(method, config)
+    if method == "mxfp4" and config.get("model_type") == "gpt_oss":
+        return Recipe(moe="mxfp4")
     if method == "compressed-tensors":
         return _compressed(config)
     if not method or method.startswith("modelopt"):

@@ -12,7 +12,8 @@ from typing import Any
 import torch
 
 from qrefit._dialects import Dialect, SGLangDialect, get_dialect
-from qrefit._dialects.dialect import why_unreadable
+from qrefit._dialects.dialect import is_whole
+from qrefit._dialects.gpt_oss import UNREADABLE, has_quantized_experts, own_dialect
 from qrefit._errors import QrefitError
 from qrefit._export.companions import companion_files, origin_of
 from qrefit._export.destination import checked_destination, ownership, whole_or_nothing
@@ -66,12 +67,12 @@ def write_checkpoint(
         model = pinned(model)
     # What can be refused from the configuration is refused before any weights are downloaded.
     manifest = resolve_source(model if module is None else module, recipe)
-    dialect = dialect.for_model(manifest)
+    dialect = own_dialect(manifest) or dialect.for_model(manifest)
     dialect.check(manifest)
     if not any(entry.format for entry in manifest.entries):
         recipe._warn_unused(stacklevel=3)
-    if reason := why_unreadable(manifest):
-        warnings.warn(f"{reason} Only the embedded engine will read this checkpoint.", stacklevel=3)
+    if has_quantized_experts(manifest) and not own_dialect(manifest):
+        warnings.warn(f"{UNREADABLE} Only the embedded engine will read this checkpoint.", stacklevel=3)
     weights = open_source(model) if module is None else model
     origin = weights.folder if module is None else origin_of(module)
     destination = checked_destination(folder, origin)
@@ -152,6 +153,9 @@ def _layout(manifest: Manifest, dialect: Dialect, stacks: Iterable[str]) -> Iter
         # Spelling no members at all shows each tensor's name, dtype and shape.
         nothing = {part.name: torch.empty(0, *part.shape, dtype=part.dtype) for part in entry.parts}
         empty = dialect.stored(entry, nothing)
+        if is_whole(empty):
+            yield from (Stored(name, each.dtype, (entry.count, *each.shape[1:])) for name, each in empty.items())
+            continue
         for member in range(entry.count):
             for name, stack in empty.items():
                 yield Stored(name.replace(EXPERT, str(member)), stack.dtype, tuple(stack.shape[1:]))

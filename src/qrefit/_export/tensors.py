@@ -8,6 +8,8 @@ from typing import Any
 import torch
 
 from qrefit._dialects import Dialect, get_dialect, members
+from qrefit._dialects.dialect import whole_runs
+from qrefit._dialects.gpt_oss import own_dialect
 from qrefit._errors import QrefitError, RecipeError
 from qrefit._export.dtypes import holds_masters, shapes_of, with_stored_dtypes
 from qrefit._export.stream import Scales, export_stream
@@ -62,6 +64,7 @@ def export(
     spelling = spelling.for_model(manifest)
     for format in {entry.format for entry in manifest.entries if entry.format}:
         spelling.spelling(format)
+    spelling = own_dialect(manifest) or spelling
     pairs = checkpoint_tensors(manifest, weights, spelling, {})
     return ((name, tensor.detach().clone(memory_format=torch.contiguous_format)) for name, tensor in pairs)
 
@@ -100,7 +103,7 @@ def checkpoint_tensors(manifest: Manifest, weights: Any, dialect: Dialect, scale
         named = named_tensors(weights)
         weights = named._replace(items=_set_extras_aside(manifest, named.items, extras))
     handover = Handover(weights, scales=dict(scales))
-    for entry, first, parts in quantized_runs(manifest, handover, bucket_bytes=BUCKET_BYTES):
+    for entry, first, parts in whole_runs(quantized_runs(manifest, handover, bucket_bytes=BUCKET_BYTES), dialect):
         yield from members(dialect.stored(entry, parts), first)
         while extras:
             yield extras.pop(0)

@@ -141,6 +141,8 @@ def quantization_of(config: Mapping[str, Any]) -> Any:
     found = config.get("quantization_config") or nested or config.get("compression_config")
     if isinstance(found, Mapping) and config.get("expert_dtype"):  # DeepSeek-V4 states this one level up.
         return {**found, "expert_dtype": config["expert_dtype"]}
+    if isinstance(found, Mapping) and found.get("quant_method") == "mxfp4":  # Its spelling depends on the model.
+        return {**found, "model_type": config.get("model_type")}
     return found
 
 

@@ -11,6 +11,7 @@ from dataclasses import dataclass, replace
 import torch
 
 from qrefit._dialects import Dialect, members
+from qrefit._dialects.dialect import is_whole
 from qrefit._manifest import Entry
 from qrefit._receiver.census import Path, address, bits, has_bytes, same, view
 from qrefit._receiver.probe import probe_parts
@@ -20,7 +21,7 @@ from qrefit._receiver.trace import Trace
 
 @dataclass(frozen=True, slots=True)
 class Sample:
-    """Random contents for one part of an entry, as the dialect spells it. One member stands for them all."""
+    """Random contents for one part of an entry, as the dialect spells it. One member stands for them all, if it may."""
 
     entry: Entry
     part: str
@@ -41,7 +42,7 @@ class Reach:
         marks = torch.zeros_like(bits(self.sample.stack))
         for copy in self.copies:
             bits(view(marks, copy.source.dtype, copy.source.offset, copy.shape, copy.source.stride)).fill_(-1)
-        return marks[0].any(1 - axis).bool()
+        return marks.any(0).any(1 - axis).bool()
 
 
 @dataclass(frozen=True, slots=True)
@@ -58,9 +59,15 @@ def samples_of(entries: Sequence[Entry], dialect: Dialect, device: torch.device,
     return [
         Sample(entry, part, name, spelled.contiguous())
         for entry in entries
-        for part, stack in probe_parts(replace(entry, count=1), device, level).items()
+        for part, stack in probe_parts(_fewest(entry, dialect), device, level).items()
         for name, spelled in dialect.spell_part(entry, part, stack).items()
     ]
+
+
+def _fewest(entry: Entry, dialect: Dialect) -> Entry:
+    """With as few members as a loader takes at once."""
+    nothing = {part.name: torch.empty(0, dtype=part.dtype, device="cpu") for part in entry.parts}
+    return entry if is_whole(dialect.spell(entry, nothing)) else replace(entry, count=1)
 
 
 class Survey:
@@ -117,7 +124,7 @@ class Survey:
         for sample in samples:
             by_entry.setdefault(sample.entry, {})[sample.name] = sample.stack
         for entry, stacks in by_entry.items():
-            for member in range(self._counts.get(entry.name, entry.count)):
+            for member in range(1 if is_whole(stacks) else self._counts.get(entry.name, entry.count)):
                 yield from members(stacks, member)
                 if entry.name not in self._counts and self._trace.plain_copies(next(iter(stacks))):
                     self._counts[entry.name] = member + 1

@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 
+from qrefit._dialects.dialect import is_whole
 from qrefit._kernels.gather_table import Gather
 from qrefit._receiver.census import Census, Path, address, take_census, whole
 from qrefit._receiver.layer import Shortcut
@@ -69,6 +70,8 @@ class _Study:
     def gather(self, inputs: Storages, index: int, path: Path, size: int, image: Image) -> Gather | None:
         copies = [copy for copy in self._plan.copies if copy.storage == index and copy.stack]
         blocks, source = max((copy.shape[0] for copy in copies), default=1), inputs[index]
+        if blocks == 1:  # A loader that takes whole stacks copies all of its experts at once, and so their biases.
+            blocks = next((copy.shape[1] for copy in self._plan.copies if is_whole([copy.stack or ""])), 1)
         if blocks == 1 or len(source) % blocks or size % blocks or len(source) < blocks * _MIN_BLOCK_BYTES:
             return None
 

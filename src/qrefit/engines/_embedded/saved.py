@@ -6,9 +6,11 @@ import torch
 
 from qrefit._dialects import read_config
 from qrefit._dialects.dialect import Tensors
+from qrefit._dialects.gpt_oss import own_dialect
 from qrefit._errors import QrefitError, RecipeError
 from qrefit._manifest import Entry, Manifest
 from qrefit._manifest.entry import DEFAULT_INPUT_SCALE, Part
+from qrefit._manifest.locate import quantization_of
 from qrefit._weights import Checkpoint
 
 # What each part may be called within its module.
@@ -22,7 +24,7 @@ _LEAVES = {
 
 def saved_runs(manifest: Manifest, checkpoint: Checkpoint) -> Iterator[tuple[Entry, int, Tensors]]:
     """As `quantized_runs`, but the bytes are the checkpoint's. They must be in the formats of the manifest."""
-    saved = read_config(checkpoint.config["quantization_config"])
+    saved = read_config(quantization_of(checkpoint.config))
     if saved is None:
         raise RecipeError(f"{checkpoint.folder} is quantized in none of qrefit's formats. Load the BF16 checkpoint.")
 
@@ -35,7 +37,14 @@ def saved_runs(manifest: Manifest, checkpoint: Checkpoint) -> Iterator[tuple[Ent
 
     unread = set(checkpoint)
     missing = {(i, member) for i, e in enumerate(manifest.entries) if e.format is None for member in range(e.count)}
+    own = own_dialect(manifest)
     for entry in manifest.entries:
+        names = own.spell(entry, dict.fromkeys(("data", "scale"), torch.empty(0))) if own and entry.format else {}
+        if names and unread.issuperset(names):
+            unread -= set(names)
+            blocks, scales = (checkpoint[name] for name in names)
+            yield entry, 0, {"data": blocks.flatten(2), "scale": scales}
+            continue
         for member in range(entry.count if entry.format else 0):
             module, parts = entry.member_name(member).removesuffix("weight"), {}
             for part in entry.parts:

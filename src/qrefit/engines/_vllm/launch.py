@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from qrefit._dialects import get_dialect
-from qrefit._dialects.dialect import why_unreadable
+from qrefit._dialects.gpt_oss import has_quantized_experts
 from qrefit._errors import RecipeError
 from qrefit._folders import pinned
 from qrefit._manifest import Manifest
@@ -47,8 +47,8 @@ def engine_args(model: str | os.PathLike[str], recipe: Recipe, given: Mapping[st
     if any(each.get("quantization_config") for each in (config, config.get("text_config") or {})):
         raise RecipeError(f"{path} is already quantized. With vLLM, start from the BF16 checkpoint and a recipe.")
     manifest = Manifest.resolve(path, recipe, revision=revision, config=config)
-    if reason := why_unreadable(manifest):
-        raise RecipeError(f"{reason} Leave `moe` out.")
+    if has_quantized_experts(manifest):
+        raise RecipeError("qrefit cannot refit gpt-oss's quantized experts on vLLM. Leave `moe` out, or use SGLang.")
     quantization = DIALECT.quantization_config(manifest)
     settings = {"model": path, "revision": revision, "recipe": manifest.recipe._to_dict(), "digest": manifest.digest}
     return {

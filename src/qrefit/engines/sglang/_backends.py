@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from qrefit._dialects.gpt_oss import own_dialect
 from qrefit._errors import RecipeError
 from qrefit._formats import FORMATS
 from qrefit._manifest import Entry, Manifest
@@ -136,6 +137,12 @@ def _mxfp4_experts(case: Case) -> Offer:
     return Offer(MOE, names, None if default == "triton" else default, (None, "triton", "marlin"))
 
 
+def _gpt_oss_experts(target: Target) -> Offer:
+    if target.family not in (9, 10, 12):
+        raise RecipeError(f"gpt-oss's MXFP4 experts need Marlin, which {target} lacks for them. Leave `moe` out.")
+    return Offer(MOE, ("marlin",), "marlin", ("marlin",))
+
+
 def _need_nvfp4(case: Case, what: str) -> None:
     has_marlin = case.target.since("0.5.13")
     remedy = "Use a GPU." if has_marlin else "Use a later SGLang, which runs it weight-only from SM80 on."
@@ -235,6 +242,8 @@ def choose_backends(manifest: Manifest, target: Target, server_args: Mapping[str
     for (role, format), members in kinds.items():
         suits = _suit_deep_gemm(members, target, server_args)
         offer = OFFERS[role, format](Case(target, dispatcher, not native, bool(manifest.recipe.activations), suits))
+        if role == "expert" and own_dialect(manifest):
+            offer = _gpt_oss_experts(target)
         if role == "expert":
             offer = _routed_rightly(offer, Routing.of(manifest), server_args, target)
             offer = _with_lora(offer, format, target) if _adapts_experts(server_args) else offer

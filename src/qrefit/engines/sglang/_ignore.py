@@ -9,6 +9,7 @@ import re
 from typing import Any
 
 from qrefit._dialects import SGLangDialect, unquantized_modules
+from qrefit._dialects.gpt_oss import own_dialect
 from qrefit._errors import RecipeError
 from qrefit._manifest import Manifest, naming
 
@@ -19,6 +20,8 @@ _EVERY_LAYER = ("q_a_proj", "q_b_proj", "kv_a_proj_with_mqa", "kv_b_proj")
 
 
 def quantization_config(manifest: Manifest, dialect: SGLangDialect) -> dict[str, Any] | None:
+    if own := own_dialect(manifest):
+        return own.quantization_config(manifest)
     config = dialect.quantization_config(manifest)
     if config is None:
         return None

@@ -58,7 +58,7 @@ def launch_args(
     Args:
         model: A checkpoint's folder, or a hub id. A checkpoint in BF16 or FP8 gets the recipe's formats as it loads.
         recipe: Without one, the `quantization_config` in `json_model_override_args` or in the checkpoint decides. If
-            that is INT4 or none of qrefit's formats, the arguments come back untouched, with a warning.
+            that is INT4, gpt-oss's MXFP4 or none of qrefit's formats, it warns and adds no argument.
         capability: The GPU's, such as `(10, 0)`. By default that of this host's GPU.
         version: SGLang's. By default the installed one, else 1.0.1.
         server_args: SGLang's own arguments. A back end chosen here is kept if it can be refitted. `revision` picks a
@@ -86,20 +86,21 @@ def launch_args(
     # Dummy weights never read the checkpoint's tensors, so any other format may replace theirs.
     stored = quantization_of(config)
     on_disk = None if arguments.get("load_format") == "dummy" else stored
-    asked = quantization_of(overrides) or stored
+    overridden = quantization_of({"model_type": config.get("model_type")} | overrides)
+    asked = overridden or stored
     method = str(arguments.get("quantization") or "").lower()
     if foreign := _foreign(asked, on_disk, method, recipe):
         if recipe is None or not (recipe.linear or recipe.moe):
             return _passed_through(arguments, f"{foreign}, which is none of qrefit's formats.")
-        if quantization_of(overrides) or on_disk or method:
+        if overridden or on_disk or method:
             raise RecipeError(
                 f"The recipe cannot apply, because {foreign}, which is none of qrefit's formats. "
                 "Start from the BF16 checkpoint without it, or leave out the recipe."
             )
 
-    if not (recipe and (recipe.linear or recipe.moe)) and (held := stated_recipe(asked)) and _has_int4(held):
-        # Programs rely on it: earlier releases had no INT4, and left such an engine to SGLang.
-        return _passed_through(arguments, "it is in INT4, and there is no recipe. Give one, such as moe='int4'.")
+    if not (recipe and (recipe.linear or recipe.moe)) and (format := _needing_a_recipe(asked)):
+        reason = f"it is in {format.upper()}, and there is no recipe. Give one, such as moe={format!r}."
+        return _passed_through(arguments, reason)
 
     refuse_unsupported(arguments, version, pauses_stages=not is_old(version))
     arguments |= _settle_dtype(config, overrides, arguments)
@@ -108,7 +109,7 @@ def launch_args(
     # With `moe`, the manifest has entries for the experts of transposed stacks.
     fallback = Recipe(moe=held.moe) if (held := stated_recipe(asked)) else Recipe(method or None, method or None)
     served = served_manifest(path, overrides, recipe or fallback, revision)
-    stated_in = {OVERRIDES: recipe and quantization_of(overrides), _CHECKPOINT: on_disk}
+    stated_in = {OVERRIDES: recipe and overridden, _CHECKPOINT: on_disk}
     manifest = _effective_manifest(served, None if recipe else asked, stated_in, arguments, old=is_old(version))
     if manifest.in_memory.transposed:  # Which stacks are split follows from `ignore`, as the engine will find.
         with allowing_unused_patterns():
@@ -169,8 +170,13 @@ def _passed_through(arguments: dict[str, Any], reason: str) -> dict[str, Any]:
     return arguments
 
 
-def _has_int4(recipe: Recipe) -> bool:
-    return "int4" in (recipe.linear, recipe.moe)
+def _needing_a_recipe(asked: Any) -> str | None:
+    """The format, if it is one that earlier releases left to SGLang. Programs rely on that."""
+    if (held := stated_recipe(asked)) is None:
+        return None
+    if "int4" in (held.linear, held.moe):
+        return "int4"
+    return "mxfp4" if asked.get("quant_method") == "mxfp4" else None
 
 
 def _check_kinds(server_args: Mapping[str, Any]) -> None:

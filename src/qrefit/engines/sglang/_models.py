@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from qrefit._dialects.dialect import why_unreadable
+from qrefit._dialects.gpt_oss import UNREADABLE, has_quantized_experts, own_dialect
 from qrefit._errors import RecipeError
 from qrefit._formats import FORMATS
 from qrefit._manifest import Manifest
@@ -33,8 +33,8 @@ def check_model(manifest: Manifest, target: Target, *, mxfp8_as_fp8: bool) -> No
             "SGLang's Granite-MoE does not take MXFP4 experts in the form that its other models do. "
             "Use moe='nvfp4', or one of the FP8 formats."
         )
-    if reason := why_unreadable(manifest):
-        raise RecipeError(f"{reason} Leave `moe` out.")
+    if has_quantized_experts(manifest) and not own_dialect(manifest):
+        raise RecipeError(f"{UNREADABLE} Use Recipe(moe='mxfp4'), or leave `moe` out.")
     if model_type == "mixtral" and {e.format for e in quantized} & ({"nvfp4"} if mxfp8_as_fp8 else {"nvfp4", "mxfp8"}):
         raise RecipeError(
             f"With this format {target} builds Mixtral without its fused expert kernels. Use fp8, or moe='mxfp4'."

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator
 
 import torch
 
-from qrefit._dialects import SGLangDialect, members
+from qrefit._dialects import Dialect, members
 from qrefit._errors import RecipeError
 from qrefit._manifest import Entry, Manifest, naming
 from qrefit._manifest.entry import DEFAULT_INPUT_SCALE
@@ -27,7 +27,7 @@ _PARTS = {
 
 
 def respelled(
-    weights: Iterable[tuple[str, torch.Tensor]], manifest: Manifest, dialect: SGLangDialect
+    weights: Iterable[tuple[str, torch.Tensor]], manifest: Manifest, dialect: Dialect
 ) -> Iterator[tuple[str, torch.Tensor]]:
     """Tensors of quantized layers are renamed and converted. All others pass through.
 
@@ -70,9 +70,7 @@ def respelled(
         yield from _completed(entries[module], member, parts, dialect)
 
 
-def _completed(
-    entry: Entry, member: int, arrived: set[str], dialect: SGLangDialect
-) -> Iterator[tuple[str, torch.Tensor]]:
+def _completed(entry: Entry, member: int, arrived: set[str], dialect: Dialect) -> Iterator[tuple[str, torch.Tensor]]:
     """The activation scale that a weight-only checkpoint lacks. Raises if any other part of the matrix is missing."""
     for part in entry.parts:
         if part.name in arrived:

@@ -65,7 +65,8 @@ def cut_blocks(entries: Sequence[Entry], config: Mapping[str, Any], server_args:
             raise RecipeError(
                 f"ep_size={ep} does not divide the {entry.count} experts of {entry.layer}. Use a size that does."
             )
-        if entry.format is None:
+        # gpt-oss's loader gives each rank whole blocks, and pads the last.
+        if entry.format is None or (entry.role == "expert" and config.get("model_type") == "gpt_oss"):
             continue
         ways = _ways(entry, text, server_args)
         axis = int(leaf_of(entry) in ROW_PARALLEL)

@@ -8,6 +8,8 @@ from typing import Any
 import torch
 
 from qrefit._dialects import SGLangDialect, members
+from qrefit._dialects.dialect import whole_runs
+from qrefit._dialects.gpt_oss import own_dialect
 from qrefit._errors import RecipeError
 from qrefit._receiver import Blank, probe_parts
 from qrefit._sender import quantized_runs
@@ -50,7 +52,7 @@ class ColdLoad:
                 f"The engine finds other tensors in {model_config.model_path} than launch_args did. "
                 "Give both the same model, and the same versions of qrefit and transformers."
             )
-        self.dialect = SGLangDialect(mxfp8_as_fp8=settings.mxfp8_as_fp8)
+        self.dialect = own_dialect(self.manifest) or SGLangDialect(mxfp8_as_fp8=settings.mxfp8_as_fp8)
         self.blank: Blank | None = None
         self.scales = StoredScales(self.manifest)
 
@@ -87,7 +89,7 @@ class ColdLoad:
         return loader
 
     def _quantized(self, checkpoint: Checkpoint) -> Iterator[tuple[str, torch.Tensor]]:
-        for entry, first, parts in quantized_runs(self.manifest, checkpoint):
+        for entry, first, parts in whole_runs(quantized_runs(self.manifest, checkpoint), self.dialect):
             # Copies, since some loaders keep a tensor until its partner comes, or hand it to a thread.
             yield from members(self.dialect.spell(entry, {name: part.clone() for name, part in parts.items()}), first)
 
