@@ -10,7 +10,7 @@ from qrefit._manifest import Manifest
 from qrefit._manifest.locate import model_config, quantization_of
 from qrefit._recipe import Recipe
 from qrefit.engines._vllm.launch import engine_args
-from qrefit.engines.sglang._configuration import apply_stated, read_overrides, served_manifest
+from qrefit.engines.sglang._configuration import allowing_unused_patterns, read_overrides, served_manifest
 from qrefit.engines.sglang._fit import fitted
 from qrefit.engines.sglang._launch import OVERRIDES, launch_args
 from qrefit.engines.sglang._settings import KEY
@@ -39,7 +39,8 @@ def planned(model: str, recipe: Recipe, engine: str | None, gpu: str | None, spl
     manifest = Manifest.resolve(model, recipe)
     stored = _stored(quantization) if quantization else None
     if not (recipe.linear or recipe.moe) and (held := read_config(quantization, manifest.entries)):
-        manifest = apply_stated(manifest, replace(held, frozen=recipe.frozen))
+        with allowing_unused_patterns():
+            manifest = Manifest.resolve(model, replace(held, frozen=recipe.frozen))
     if engine == "vllm":
         engine_args(model, recipe, {})
     elif engine:
