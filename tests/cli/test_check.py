@@ -19,6 +19,7 @@ def test_the_status_says_whether_the_server_computes_the_checkpoint(tmp_path):
     tiny_model("llama").save_pretrained(served)
     tiny_model("llama", hidden_act="gelu").save_pretrained(other)
     qrefit.save(served, recipe, tmp_path / "fp8")
+    qrefit.save(served, qrefit.Recipe("mxfp8"), tmp_path / "mxfp8")
     with serving(qrefit.EmbeddedEngine(served, recipe, device="cpu")) as server:
         right = run(served, server.url)
         assert right.exit_code == 0 and "k3 is" in right.stdout
@@ -26,5 +27,6 @@ def test_the_status_says_whether_the_server_computes_the_checkpoint(tmp_path):
         assert wrong.exit_code == 1
         report = json.loads(wrong.stdout)
         assert not report["passed"] and "softer activation function" in report["faults"] and report["k3"] > 0
-        quantized = run(tmp_path / "fp8", server.url)
+        assert run(tmp_path / "fp8", server.url).exit_code == 0
+        quantized = run(tmp_path / "mxfp8", server.url)
         assert quantized.exit_code == 1 and "Give the BF16 checkpoint" in quantized.stderr

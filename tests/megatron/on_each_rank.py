@@ -186,7 +186,7 @@ def test_activations_are_rounded_as_in_transformers(layout, format):
     expected = reference(TOKENS).logits
     assert distance(step(model), expected) < 1e-4
     qrefit.enable_qat(model, recipe, config=original.config, weight_only=[format])
-    assert distance(logits(model), expected) > 1e-2
+    assert (distance(logits(model), expected) > 1e-2) == (format != "int4")  # INT4 rounds none.
 
 
 @pytest.mark.skipif(not hasattr(experts, "GroupedMLP"), reason="this release has no legacy grouped experts")

@@ -34,6 +34,7 @@ REFUSED = {
     "granitemoehybrid": "rejects model.layers.0.block_sparse_moe.experts",
     "hy_v4": "rejects model.layers.0.self_attn.indexer.wk",
     "laguna": "cannot take one layer at a time",
+    "llama4_text": "its loader expects that layer under other names",
     "minicpm3": "cannot take one layer at a time",
     "olmo": "unquantized, where the recipe asks for fp8",
     "stablelm": "rejects model.layers.0.self_attn.o_proj",

@@ -62,6 +62,7 @@ BOTH = {
 }
 NEW = {
     "gpt-oss": Case("gpt_oss", Recipe(moe="mxfp4"), HOPPER, "w13_weight int32"),
+    "qwen3-vl-fp8": Case("qwen3_vl_moe", Recipe("fp8", "fp8", frozen=["visual"]), HOPPER, "w13_weight float8"),
     "int4-triton": Case("qwen3_moe", Recipe(moe="int4"), BLACKWELL, "w13_weight_packed uint8"),
     "mxfp8-deepgemm": Case("qwen3_moe", MXFP8, BLACKWELL, "weight_scale_inv_deepgemm int32"),
     "mxfp4-deepgemm": Case("qwen3_moe", Recipe(moe="mxfp4"), BLACKWELL, "w13_weight_scale int32"),

@@ -85,6 +85,16 @@ def gpt_oss():
     return transformers.GptOssForCausalLM(transformers.GptOssConfig(**sizes))
 
 
+def qwen3_vl_moe():
+    text = COMMON | HEADS | {"head_dim": 128, "num_experts": 4, "moe_intermediate_size": 384}
+    text["rope_parameters"] = {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [24, 20, 20]}
+    vision = {"depth": 1, "hidden_size": 128, "intermediate_size": 128, "num_heads": 2, "deepstack_visual_indexes": [0]}
+    config = transformers.Qwen3VLMoeConfig(
+        text_config=text, vision_config=vision | {"out_hidden_size": text["hidden_size"]}
+    )
+    return transformers.Qwen3VLMoeForConditionalGeneration(config)
+
+
 def mixtral():
     return transformers.MixtralForCausalLM(transformers.MixtralConfig(**COMMON, **HEADS, num_local_experts=4))
 

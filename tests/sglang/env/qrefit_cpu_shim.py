@@ -26,7 +26,7 @@ ENVIRONMENT = {
 }
 # SGLang imports hundreds of model files at each start. QREFIT_TEST_MODELS replaces this pattern of the ones to keep.
 MODELS = r"llama|qwen[23](_moe)?|qwen3_5|qwen3_next|deepseek_v2|gemma3_causal|glm4_moe|granitemoe|mixtral|transformers"
-MODELS += r"|deepseek_nextn|qwen3_moe_mtp|llama_eagle3?|gpt_oss"
+MODELS += r"|deepseek_nextn|qwen3_moe_mtp|llama_eagle3?|gpt_oss|qwen3_vl_moe"
 
 
 class Placeholder(type):
