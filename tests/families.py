@@ -27,7 +27,7 @@ CLASSES = modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES | modeling_auto.MODEL_
 DENSE = "llama mistral qwen2 qwen3 qwen3_5 qwen2_5_vl qwen3_vl gemma2 gemma3 phi3 olmo2 olmo3 granite glm4 smollm3"
 _SIZES = {
     128: "hidden_size d_model embed_dim out_hidden_size mm_hidden_size vision_output_dim projector_input_dim "
-    "projector_output_dim",
+    "projector_output_dim adapter_in_dim adapter_out_dim adapter_input_size",
     96: "intermediate_size moe_intermediate_size shared_expert_intermediate_size shared_intermediate_size "
     "intermediate_size_mlp expert_ffn_hidden_size ffn_hidden_size dense_intermediate_size expert_intermediate_size "
     "moe_shared_expert_intermediate_size share_expert_dim",
@@ -43,6 +43,9 @@ _SIZES = {
 }
 # What some families need besides, wherever their configurations have these keys.
 _ROPE = {"mrope_section": [4, 6, 6]}
+_INDEXER = {"indexer_n_heads": 4, "indexer_kv_heads": 1, "indexer_head_dim": 32, "indexer_budget": 8}
+_INDEXER |= {"indexer_compress_ratio": 2}
+_UNIFORM = {"per_layer_config": None, "layer_types": ["indexed_attention"] * 4, "pyramid_num_routed": [4] * 4}
 EXTRA = {
     "deepseek_v2": {"num_experts_per_tok": 2},
     "granitemoehybrid": {"mamba_n_heads": 4, "mamba_d_head": 64, "layer_types": ["mamba", "attention"] * 2},
@@ -53,6 +56,24 @@ EXTRA = {
     "step3p7": {"sliding_window": 8},
     "zaya": {"num_experts_per_tok": 1},
     "doge": {"is_moe": True},
+    "deepseek_ocr2": {
+        "mlp_layer_types": ["dense"] + ["sparse"] * 3,
+        "downsample_channels": [64, 128],
+        "mlp_dim": 96,
+        "num_experts_per_tok": 2,
+    },
+    "ernie4_5_vl_moe": {"rope_parameters": {"mrope_section": [6, 6, 4]}, "moe_intermediate_size": [96, 64]},
+    "kolibri1_1": {"index_layers": [3], "kv_source_layers": None, "index_num_heads": 1},
+    "mistral_large4": {"kv_source_layers": [0, 1, 2, 3]},
+    "muse_spark": {
+        "moe_hidden_size": 128,
+        "projector_hidden_size": 128,
+        "hidden_sizes": [32] * 4,
+        "num_experts_per_tok": 4,
+    },
+    **dict.fromkeys(("dots3_note", "dots3_note_text"), _UNIFORM),
+    **dict.fromkeys(("qwen4_exp", "qwen4_exp_text"), _INDEXER),
+    "dbrx": {"attn_config": {"rope_theta": 1e4, "clip_qkv": 8.0}},
     **{kind: {"text_hidden_size": 128, "unpadded_vocab_size": 256} for kind in CLASSES if kind.startswith("inkling")},
     **{kind: {"rope_parameters": _ROPE | {"partial_rotary_factor": 1.0}} for kind in ("qwen2_5_vl", "glm4v_moe")},
 }
@@ -71,7 +92,7 @@ def _shrink(settings, keep, extra):
     depth = settings.get("num_hidden_layers")
     small = {}
     for key, value in settings.items():
-        if isinstance(value, dict) and key != "id2label":
+        if isinstance(value, dict) and key != "id2label" and extra.get(key, {}) is not None:
             value = _shrink(value, keep, extra) | extra.get(key, {})
         elif key in extra:
             value = extra[key]
@@ -124,7 +145,8 @@ def reloaded(kind, folder):
 def exercise(model, folder, recipe=RECIPE):
     """`folder` holds another model of the family under `0`, and this one under `1`."""
     entries = Manifest.resolve(folder / "0", recipe).entries
-    if has_experts(model.config.to_dict()) and not any(e.format and e.role == "expert" for e in entries):
+    tables = model.config.model_type == "doge"  # Its experts are rows of embeddings, and no matrices.
+    if has_experts(model.config.to_dict()) and not tables and not any(e.format and e.role == "expert" for e in entries):
         raise qrefit.RecipeError("The plan finds no routed experts to quantize.")
     wide = logprobs(model, tokens())
 
@@ -149,7 +171,7 @@ def exercise(model, folder, recipe=RECIPE):
     served, loaded = engine.logprobs(tokens()), qrefit.EmbeddedEngine(folder / "saved", recipe, device="cpu")
     assert torch.equal(served, loaded.logprobs(tokens())), "the export computes otherwise"
     trained, rounding = logprobs(model, tokens()), (served - wide).abs().mean()
-    assert 0 < rounding < (stale - wide).abs().mean() / 2, "the engine is not near transformers"
+    assert 0 < rounding < (stale - wide).abs().mean() / 2, f"the engine is {rounding:.3f} from transformers"
     assert (served - trained).abs().mean() < rounding / 2, "QAT is not near the engine"
 
 

@@ -6,6 +6,7 @@ import transformers
 
 import qrefit
 from qrefit import Recipe
+from qrefit._manifest import Manifest
 from tests import families
 from tests.live import differing, live_bytes
 from tests.trainers import gradients, logprobs, tokens
@@ -14,9 +15,15 @@ TRANSPOSED = ("gpt_oss", "llama4_text", "aria_text")
 REARRANGED = ("kimi_k25", "kimi_linear", "minimax_m3_vl", "sarvam_moe")
 
 
-@pytest.mark.parametrize("kind", TRANSPOSED + REARRANGED)
+@pytest.mark.parametrize("kind", [*TRANSPOSED, *REARRANGED, "jetmoe", "unlimited_ocr"])
 def test_plan_qat_sync_and_export(kind):
     assert families.outcome(kind) == ("passed", "")
+
+
+@pytest.mark.parametrize("kind", ["dbrx", "step3p7"])
+def test_experts_that_engines_load_only_in_stacks_are_refused(kind):
+    with pytest.raises(qrefit.RecipeError, match="stacked in a layout that qrefit cannot split"):
+        Manifest.resolve(families.build(kind, 0), families.RECIPE)
 
 
 @pytest.mark.parametrize("kind", ["gpt_oss", "minimax_m3_vl", "sarvam_moe"])

@@ -30,6 +30,9 @@ _MEMBER = re.compile(r"(.*\bexperts\.)(\d+)(\..+)")
 _STACK = re.compile(
     r"(.*)\.(?:experts\.(gate_up_proj|gate_proj|up_proj|down_proj)|(input_linear|output_linear)\.weight)"
 )
+_ANY_STACK = re.compile(r"\.experts\.|\.moe\.\w+_proj\.weight$")
+_FLAT_STACK = re.compile(r"\.experts\.mlp\.[wv]\d$")  # DBRX lays its experts end to end in one matrix.
+_ATTENTION = re.compile(r"att(n|ention)\.")
 _TOWER = re.compile(r"(^|[._])(visual|vision|vit|audio|speech|image|projector|connector|resampler|merger)([._]|$)")
 _DRAFT = re.compile(r"(^|\.)mtp(_layers)?\.")
 _HEAD = re.compile(r"(^|\.)(lm_head|embed_out|output_layer|shared_head|score|v_head|classifier)\.|^output\.")
@@ -90,6 +93,10 @@ def stacked_names(container: str) -> list[str]:
     return own + [f"{module_of(container)}.{kind}.weight" for kind in ("input_linear", "output_linear")]
 
 
+def is_in_tower(name: str) -> bool:
+    return bool(_TOWER.search(name))
+
+
 def is_router(name: str) -> bool:
     return bool(_ROUTER.search(name))
 
@@ -105,7 +112,7 @@ def stored_dtype(name: str, dtype: torch.dtype) -> torch.dtype:
 
 def judge(name: str, shape: Sequence[int]) -> tuple[Role, str]:
     """A tensor's role, and for one that is never quantized, the reason."""
-    if _TOWER.search(name):
+    if is_in_tower(name):
         return "other", TOWER
     if _DRAFT.search(name):
         return "other", "draft head"
@@ -113,8 +120,8 @@ def judge(name: str, shape: Sequence[int]) -> tuple[Role, str]:
         return "other", HEAD
     if is_router(name):
         return "other", ROUTER
-    if len(shape) == 3 and ".experts." in name and EXPERT not in name:
-        return "other", UNSPLIT
+    if EXPERT not in name and ((len(shape) == 3 and _ANY_STACK.search(name)) or _FLAT_STACK.search(name)):
+        return "other", "attention's experts" if _ATTENTION.search(name) else UNSPLIT
     if len(shape) != 2 or not name.endswith(".weight") or _NEVER_PROJECTION.search(name):
         return "other", NOT_A_PROJECTION
     if _EMBEDDING.search(name):
@@ -144,4 +151,4 @@ def entry_order(entry: Entry) -> tuple[object, ...]:
     stage = 1 if _BLOCK.match(layer) else 0 if _EMBEDDING.search(layer) else 3 if _HEAD.search(layer) else 2
     fused, leaves = fusion_of(entry.name)
     place = leaves.index(module_of(entry.name).rpartition(".")[2]) if fused else 0
-    return not _TOWER.search(layer), stage, natural_key(entry.layer), fused or entry.name, place, entry.name
+    return not is_in_tower(layer), stage, natural_key(entry.layer), fused or entry.name, place, entry.name

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Mapping
 from torch import nn
 
 from qrefit._manifest.entry import DRAFT
+from qrefit._manifest.naming import is_in_tower
 from qrefit._receiver.adapter import Adapter
 from qrefit._receiver.blank import Blank
 from qrefit._receiver.site import Notices, Site, ancestors
@@ -19,13 +20,24 @@ def _block(layer: str, numbered: Mapping[str, list[str]]) -> str | None:
     return best[0] if len(best) == 1 else None
 
 
+def _without_weaker_claims(blocks: Mapping[str, str | None]) -> dict[str, str | None]:
+    """A tower's block may be named so differently in the engine that the language model's looks more like it."""
+    claims = {
+        layer: (is_in_tower(layer) != is_in_tower(block), len(set(layer.split(".")) ^ set(block.split("."))))
+        for layer, block in blocks.items()
+        if block is not None
+    }
+    best = {blocks[layer]: claims[layer] for layer in sorted(claims, key=claims.__getitem__, reverse=True)}
+    return {layer: block if claims.get(layer) == best.get(block) else None for layer, block in blocks.items()}
+
+
 def find_scopes(layers: Iterable[str], modules: Mapping[str, nn.Module]) -> dict[str, list[str]]:
     """A numbered block's scope is its subtree. Every other layer gets all the modules outside those."""
     numbered: dict[str, list[str]] = {}
     for name in modules:
         if name.rpartition(".")[2].isdigit():
             numbered.setdefault(".".join(name.split(".")[-2:]), []).append(name)
-    blocks = {layer: _block(layer, numbered) for layer in layers}
+    blocks = _without_weaker_claims({layer: _block(layer, numbered) for layer in layers})
     subtrees: dict[str, list[str]] = {block: [] for block in blocks.values() if block is not None}
     above = ancestors(subtrees)
     rest = []
