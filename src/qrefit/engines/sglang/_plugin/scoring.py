@@ -9,6 +9,7 @@ from qrefit._transaction.scores import TOP, Position, Scores, position
 
 # A server's defaults may come from the checkpoint's generation settings, so each one is named.
 _PLAIN = {"temperature": 1.0, "top_p": 1.0, "top_k": -1, "min_p": 0.0, "repetition_penalty": 1.0, "ignore_eos": True}
+_PLAIN |= {"frequency_penalty": 0.0, "presence_penalty": 0.0}
 
 
 async def score(tokenizer: Any, prompts: list[list[int]], steps: int, lora: str | None = None) -> Scores:
