@@ -89,6 +89,7 @@ class Receiver:
         self._written: list[str] = []
         self._differing: list[str] = []
         self._asleep: list[tuple[torch.Tensor, torch.Tensor]] = []
+        self._foreign: set[int] = set()  # The addresses of storages that it never reads.
 
     def add_draft(self, adapter: Adapter, blank: Blank) -> None:
         """Takes in a draft model, right after its cold load. `blank` is of a module that holds it under a new name."""
@@ -104,13 +105,20 @@ class Receiver:
             site = self._sites[DRAFT] = site_of(DRAFT, list(modules), adapter, blank, self.notices)
             self._elsewhere += guard_layers([site], self.manifest, self._dialect)
 
+    def leave_alone(self, tensors: Iterable[torch.Tensor]) -> None:
+        """Never reads these, nor views of them. For a KV cache that modules hold, which is unmapped in a sleep."""
+        self._foreign.update(map(address, tensors))
+        held = take_census(self._modules).tensors
+        self._late.add([path for path, tensor in held.items() if address(tensor) in self._foreign])
+
     def is_calibrated(self) -> bool:
         """Whether it has NVFP4 activation scales of a checkpoint or a trainer."""
         return self._scales.are_measured()
 
     def live_tensors(self) -> dict[str, torch.Tensor]:
-        """Every tensor that the model's modules can reach."""
-        return {dotted(path): tensor for path, tensor in take_census(self._modules).tensors.items()}
+        """Every tensor that the model's modules can reach, but for those that it leaves alone."""
+        held = take_census(self._modules).tensors
+        return {dotted(path): tensor for path, tensor in held.items() if address(tensor) not in self._foreign}
 
     def learn(self) -> None:
         """Rehearses each layer that is new or was rebound. A back end that cannot be refitted fails here."""
