@@ -29,7 +29,7 @@ def connect(
     lease_seconds: float = 60,
     drain_seconds: float | None = 3600,
 ) -> Link:
-    """Opens a link to an `EmbeddedEngine`, an `sglang.Engine`, a URL, or a list of these.
+    """Opens a link to an `EmbeddedEngine`, an `sglang.Engine`, a `vllm.LLM` or `AsyncLLM`, a URL, or a list of these.
 
     Args:
         engine: The engine or engines. They must hold one model under one recipe. An SGLang router's URL stands for

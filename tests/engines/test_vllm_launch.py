@@ -1,11 +1,13 @@
-"""What `qrefit serve --engine vllm` refuses before vLLM loads anything."""
+"""What `launch_args` makes of a recipe, and what it refuses before vLLM loads anything."""
 
 import json
 
 import pytest
 
+import qrefit
 from qrefit import Recipe, RecipeError
-from qrefit.engines._vllm.launch import engine_args
+from qrefit.engines._vllm.settings import Settings
+from qrefit.engines.vllm import launch_args
 from tests.tiny_models import tiny_model
 
 MIXED = Recipe("mxfp8", "mxfp4")
@@ -26,34 +28,61 @@ def rewrite_config(folder, **changes):
     ("name", "value"),
     [
         ("quantization", "fp8"),
-        ("load_format", "dummy"),
-        ("data_parallel_size", 2),
-        ("enable_sleep_mode", True),
+        ("load_format", "sharded_state"),
+        ("data_parallel_rank", 0),
+        ("data_parallel_hybrid_lb", True),
+        ("api_server_count", 2),
         ("speculative_config", {"method": "mtp"}),
         ("spec_method", "ngram"),
         ("kv_offloading_size", 1),
-        ("worker_extension_cls", "theirs.Extension"),
         ("dtype", "float32"),
     ],
 )
 def test_an_argument_that_would_break_a_refit_is_named(folder, name, value):
     with pytest.raises(RecipeError, match=f"--{name.replace('_', '-')}"):
-        engine_args(folder, MIXED, {name: value})
+        launch_args(folder, MIXED, **{name: value})
 
 
-def test_a_quantized_checkpoint_is_refused(folder):
-    rewrite_config(folder, quantization_config={"quant_method": "fp8"})
-    with pytest.raises(RecipeError, match="already quantized"):
-        engine_args(folder, MIXED, {})
+def settings(arguments):
+    return Settings.from_json(json.loads(json.dumps(arguments))["model_loader_extra_config"])
+
+
+def test_a_framework_s_own_arguments_are_kept(folder):
+    theirs = {"worker_extension_cls": "theirs.Extension", "enable_sleep_mode": True, "data_parallel_size": 2}
+    arguments = launch_args(folder, MIXED, load_format="dummy", quantization=None, hf_overrides={}, **theirs)
+    assert theirs.items() <= arguments.items() and settings(arguments).dummy
+
+
+@pytest.mark.parametrize(
+    ("stored", "named"),
+    [
+        ({"quant_method": "awq"}, "none of qrefit's formats, since `quant_method` is 'awq'"),
+        ({"quant_algo": "NVFP4", "kv_cache_quant_algo": "FP8"}, "scales for its KV cache"),
+    ],
+)
+def test_a_checkpoint_that_no_sync_could_follow_is_refused_unless_the_weights_are_dummies(folder, stored, named):
+    rewrite_config(folder, quantization_config=stored)
+    with pytest.raises(RecipeError, match=named):
+        launch_args(folder, MIXED)
+    assert settings(launch_args(folder, MIXED, load_format="dummy")).recipe == MIXED
+
+
+def test_a_quantized_checkpoint_decides_and_a_recipe_must_agree(folder, tmp_path_factory):
+    qrefit.save(str(folder), Recipe("mxfp8", "mxfp4", ["o_proj"]), saved := tmp_path_factory.mktemp("saved") / "model")
+    found = settings(launch_args(saved))
+    assert found.prequantized
+    assert found.digest == settings(launch_args(folder, Recipe("mxfp8", "mxfp4", ["o_proj"]))).digest
+    with pytest.raises(RecipeError, match=r"has full precision where mxfp8 is asked for: .*o_proj"):
+        launch_args(saved, MIXED)
 
 
 @pytest.mark.parametrize(("stored", "served"), [("float32", "bfloat16"), ("float16", "float16")])
 def test_the_engine_computes_in_the_dtype_that_is_sent(folder, stored, served):
     rewrite_config(folder, dtype=stored)
-    assert engine_args(folder, MIXED, {"dtype": "auto", "data_parallel_size": 1})["dtype"] == served
+    assert launch_args(folder, MIXED, dtype="auto")["dtype"] == served
 
 
 def test_workers_read_the_folder_that_a_link_led_to_and_serve_it_under_the_link_s_name(folder):
     (link := folder / "latest").symlink_to(folder)
-    arguments = engine_args(link, MIXED, {})
+    arguments = launch_args(link, MIXED)
     assert (arguments["model"], arguments["served_model_name"]) == (str(folder.resolve()), [str(link)])

@@ -8,7 +8,7 @@ import multiprocessing
 import pkgutil
 
 CONTEXT = multiprocessing.get_context("forkserver")
-CONTEXT.set_forkserver_preload(["tests.vllm.in_process", "tests.vllm.tiny_models"])
+CONTEXT.set_forkserver_preload(["tests.vllm.in_process", "tests.vllm.tiny_models", "tests.vllm.as_targets"])
 
 
 def call(function, *args):

@@ -55,6 +55,7 @@ def claim_blackwell():
         if name.startswith("vllm.model_executor") or module is flashinfer:
             vars(module).update(dict.fromkeys(probes & vars(module).keys(), lambda: True))
     torch.ops._C.mxfp4_experts_quant_supported = torch.ops._C.cutlass_scaled_mm_supports_fp4 = lambda capability: True
+    torch.ops._C.silu_and_mul = None  # A dense MLP looks it up as it is built.
     torch.ops._C.gptq_marlin_repack = marlin_repack
     torch.accelerator.current_device_index = lambda: "cpu"
     torch.Tensor.cuda = lambda self, *_, **__: self

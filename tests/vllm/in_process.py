@@ -20,7 +20,7 @@ from qrefit import _cli
 from qrefit._receiver.census import dotted, take_census, walk
 from qrefit._transaction import LocalEngine
 from qrefit._weights import Checkpoint
-from qrefit.engines._vllm import internals
+from qrefit.engines._vllm.internals.kernels import prepare_environment
 from qrefit.engines._vllm.launch import engine_args
 from tests import contract
 from tests.vllm import gpu_claims
@@ -28,6 +28,7 @@ from tests.vllm import gpu_claims
 SMALL = {"skip_tokenizer_init": True, "enforce_eager": True, "max_model_len": 64, "max_num_seqs": 4}
 SMALL |= {"max_num_batched_tokens": 64, "kv_cache_memory_bytes": 1_000_000, "block_size": 16}
 MODELS = {"qwen3": "Qwen3", "qwen3_moe": "Qwen3Moe", "mixtral": "Mixtral", "deepseek_v2": "DeepseekV3"}
+MODELS |= {"gpt_oss": "GptOss"}
 
 
 def _import_all():
@@ -81,9 +82,9 @@ def kernels(worker):
     return {type(value).__name__ for name, module in modules for _, value in walk(name, module)}
 
 
-def export(folders, recipe, destination):
+def export(folders, recipe, destination, dialect="compressed-tensors"):
     for folder in folders:
-        qrefit.save(str(folder), recipe, destination / folder.name, dialect="compressed-tensors")
+        qrefit.save(str(folder), recipe, destination / folder.name, dialect=dialect)
     return [destination / folder.name for folder in folders]
 
 
@@ -98,9 +99,9 @@ def stock(saved, arguments, mode="direct", then=None):
     return kernels(worker), *states
 
 
-def refit(folders, recipe, arguments):
+def refit(folders, recipe, arguments, start_on=None):
     """The contents after a start on A and after syncs of B and A, the tensors that moved, and what `verify` finds."""
-    worker, engine = start_ours(folders[0], recipe, arguments)
+    worker, engine = start_ours(start_on or folders[0], recipe, arguments)
     addresses = {name: tensor.data_ptr() for name, tensor in live(worker).items()}
     states, moved = [contents(worker)], set()
     with qrefit.connect(engine) as link:
@@ -117,7 +118,7 @@ def fp8_after_a_sync(folders, recipe, major, environment):
     def prepare():
         os.environ.update(environment)
         gpu_claims.claim_deep_gemm(major)
-        internals.prepare_environment(recipe)
+        prepare_environment(recipe)
 
     worker, engine = start_ours(folders[0], recipe, {"moe_backend": "triton"}, False, prepare)
     weights, name = dict(Checkpoint(folders[1])), "model.layers.1.self_attn.o_proj"

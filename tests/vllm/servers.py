@@ -23,12 +23,14 @@ class Server:
         arguments = "in_process.serve", model, [*options, *FLAGS, f"--port={port}"], folder
         self.process = forks.CONTEXT.Process(target=forks.call, args=arguments)
         self.process.start()
+        self.started, self.start_seconds = time.monotonic(), None
 
     def wait(self):
         deadline = time.monotonic() + 600
         while self.process.is_alive() and time.monotonic() < deadline:
             with contextlib.suppress(requests.ConnectionError):
                 requests.get(f"{self.url}/health", timeout=600).raise_for_status()
+                self.start_seconds = self.start_seconds or time.monotonic() - self.started
                 return self
             time.sleep(0.1)
         raise AssertionError(f"The server did not start:\n{(self.folder / 'log').read_text()[-12000:]}")

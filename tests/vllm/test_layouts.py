@@ -32,6 +32,10 @@ CASES = {
     "int4": Case(Recipe("int4", "int4"), "MarlinLinearKernel MarlinExperts"),
     "fp8": Case(Recipe("fp8", "fp8"), "TritonExperts", "triton", "triton"),
     "bf16": Case(Recipe(), "TritonExperts", moe="triton"),
+    # vLLM takes `kv_b_proj` apart: as views, by dequantizing it, and by running its kernel on an identity matrix.
+    "latent-bf16": Case(Recipe(), "TritonExperts", moe="triton", family="deepseek_v3"),
+    "latent-fp8": Case(Recipe("fp8", "fp8"), "TritonExperts", "triton", "triton", "deepseek_v3"),
+    "latent-mxfp8": Case(Recipe("mxfp8"), "EmulationMxfp8LinearKernel", "emulation", "triton", "deepseek_v3"),
 }
 
 
@@ -49,6 +53,7 @@ def test_refits_equal_cold_loads_and_vllms_own_reloads(case, checkpoints, tmp_pa
     _, cold_b, reloaded_a = run("in_process.stock", b, backends, "layerwise", a)
     assert set(case.kernels.split()) <= kernels, sorted(k for k in kernels if "Kernel" in k or "Experts" in k)
     assert any("experts" in name for name in differing(cold_a, cold_b))
+    assert any("W_UV" in name for name in differing(cold_a, cold_b)) == (case.family == "deepseek_v3")
 
     states, moved, (against_a, against_b) = run("in_process.refit", folders, case.recipe, backends)
     assert [differing(*pair) for pair in zip(states, (cold_a, cold_b, cold_a), strict=True)] == [[], [], []]
@@ -62,6 +67,37 @@ def test_the_contract(checkpoints):
     run("in_process.check_contract", folders, MIXED, [run("in_process.cold_hashes", each, MIXED) for each in folders])
 
 
-def test_latent_attention_is_refused_since_its_derived_weights_would_go_stale(checkpoints):
-    with pytest.raises(RecipeError, match=r"derives tensors from other layers' weights in .*mla_attn"):
-        run("in_process.cold_hashes", checkpoints("deepseek_v3")[0], Recipe(), False)
+def test_other_tensors_that_derive_from_weights_are_refused_since_they_would_go_stale(checkpoints):
+    with pytest.raises(RecipeError, match=r"derives tensors from other layers' weights in model.layers.0.attn.attn"):
+        run("in_process.cold_hashes", checkpoints("gpt_oss")[0], Recipe(), False)
+
+
+@pytest.mark.parametrize(
+    ("recipe", "dialect"),
+    [
+        (MIXED, "compressed-tensors"),
+        (Recipe("nvfp4", "nvfp4"), "modelopt"),
+        (Recipe("int4", "int4"), "compressed-tensors"),
+        (Recipe("fp8", "fp8", scale_rule="round_up"), "native"),
+    ],
+    ids=["mixed", "nvfp4", "int4", "fp8"],
+)
+def test_a_quantized_checkpoint_loads_as_its_source_does_and_is_refitted(checkpoints, tmp_path, recipe, dialect):
+    folders = checkpoints("qwen3_moe")
+    backends = dict.fromkeys(("linear_backend", "moe_backend"), "triton") if recipe.moe == "fp8" else {}
+    [saved] = run("in_process.export", folders[:1], recipe, tmp_path, dialect)
+    expected, *_ = run("in_process.refit", folders, recipe, backends)
+    stated = recipe if recipe.scale_rule else None  # No configuration holds a scale rule.
+    states, moved, _ = run("in_process.refit", folders, stated, backends, saved)
+    assert [differing(*pair) for pair in zip(states, expected, strict=True)] == [[], [], []] and not moved
+
+
+def test_an_fp8_checkpoint_is_a_source_for_other_formats_but_not_for_another_rule(checkpoints, tmp_path):
+    folders = checkpoints("qwen3_moe")
+    [saved] = run("in_process.export", folders[:1], Recipe("fp8", "fp8"), tmp_path)
+    expected, *_ = run("in_process.refit", folders, MIXED, {})
+    states, *_ = run("in_process.refit", folders, MIXED, {}, saved)
+    assert differing(states[0], expected[0]) and not differing(states[1], expected[1])
+    backends = dict.fromkeys(("linear_backend", "moe_backend"), "triton")
+    with pytest.raises(RecipeError, match="not powers of two"):
+        run("in_process.refit", folders, Recipe("fp8", "fp8", scale_rule="round_up"), backends, saved)

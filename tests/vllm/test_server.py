@@ -1,5 +1,6 @@
 """`qrefit serve --engine vllm`, generating tokens with a dense MXFP8 model."""
 
+import re
 from concurrent.futures import ThreadPoolExecutor, wait
 
 import pytest
@@ -35,9 +36,7 @@ def server(folders, tmp_path_factory):
 @pytest.fixture(scope="module")
 def subject(server, folders, weights):
     cold = [run("in_process.cold_hashes", folder, qrefit.Recipe("mxfp8"), False) for folder in folders]
-    return contract.Subject(
-        server.url, weights, cold, lambda: server.choice(1, [5]), server.fault, KEY, lambda name: "kv_cache" in name
-    )
+    return contract.Subject(server.url, weights, cold, lambda: server.choice(1, [5]), server.fault, KEY)
 
 
 def generated(choice):
@@ -163,3 +162,8 @@ def test_metrics_and_the_log_tell_of_a_sync(server, weights):
     metrics = requests.get(f"{server.url}/metrics", timeout=60).text.splitlines()
     assert {"qrefit_version 4100.0", 'qrefit_state{state="serving"} 1.0', f"qrefit_syncs_total {syncs}.0"} <= {*metrics}
     assert (server.folder / "log").read_text().count("qrefit committed version 4100:") == 1
+
+
+def test_the_load_time_that_vllm_logs_lies_within_the_start(server):
+    [seconds] = re.findall(r"Loading weights took (\S+) seconds", (server.folder / "log").read_text())
+    assert 0 <= float(seconds) <= server.start_seconds

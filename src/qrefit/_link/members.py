@@ -47,8 +47,13 @@ def _endpoint(engine: Any, options: Options) -> Endpoint:
         from qrefit.engines.sglang._plugin.endpoint import EngineEndpoint
 
         return EngineEndpoint(engine)
+    if any(kind.__module__.startswith("vllm.") for kind in type(engine).__mro__):
+        from qrefit.engines._vllm import endpoint
+
+        return endpoint.EngineEndpoint(engine)
     raise QrefitError(
-        f"A {type(engine).__name__} is no engine. Give an EmbeddedEngine, an sglang.Engine, a URL, or a list of these."
+        f"A {type(engine).__name__} is no engine. Give an EmbeddedEngine, an sglang.Engine, a vllm.LLM or AsyncLLM, "
+        "a URL, or a list of these."
     )
 
 

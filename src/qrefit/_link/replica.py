@@ -59,7 +59,8 @@ class Replica:
 
     def __init__(self, engine: Any, endpoint: Endpoint, lease: float) -> None:
         self.engine, self.endpoint, self._lease = engine, endpoint, lease
-        self.is_local = isinstance(endpoint, LocalEngine)
+        # Whether its ranks are in this process.
+        self.is_local = isinstance(endpoint, LocalEngine) or getattr(endpoint, "is_local", False)
         self.is_remote = isinstance(endpoint, HttpEndpoint)
         self.status = EngineStatus(endpoint.name, "unknown", None)
         self._silent = False

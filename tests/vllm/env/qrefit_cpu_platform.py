@@ -7,6 +7,7 @@ other layers take their own plain PyTorch paths.
 import importlib
 import os
 
+import qrefit_cpu_sleep
 import torch
 from vllm.platforms.cpu import CpuPlatform
 from vllm.platforms.interface import UnspecifiedPlatform
@@ -17,6 +18,9 @@ class PlainCpu(CpuPlatform):
     @classmethod
     def import_kernels(cls):
         torch.ops._C.init_cpu_memory_env = lambda nodes: None  # It binds memory to a NUMA node.
+
+    def is_sleep_mode_available(self):
+        return True
 
     @classmethod
     def get_attn_backend_cls(cls, selected_backend, attn_selector_config, **options):
@@ -34,6 +38,9 @@ class PlainCpu(CpuPlatform):
             importlib.import_module(f"vllm.model_executor.layers.{name}").current_platform = UnspecifiedPlatform()
         linear._POSSIBLE_MXFP8_KERNELS[cls._enum] = [linear.EmulationMxfp8LinearKernel]
         torch.cuda.get_device_capability = lambda device=None: (8, 0)  # A Triton kernel's tile size goes by it.
+        qrefit_cpu_sleep.install()
+        # Each replica would ask for a NUMA node of its own.
+        importlib.import_module("vllm.v1.worker.cpu_worker").get_worker_memory_nodes = lambda assigned: [0]
 
     @classmethod
     def check_and_update_config(cls, vllm_config):

@@ -1,13 +1,13 @@
-"""An experimental adapter for vLLM. It acts only in a server that `qrefit serve --engine vllm` started.
+"""An experimental adapter for vLLM. It acts only in an engine that was started with the arguments of `launch`.
 
-`front` is the transaction's host in the API server's process. All that depends on vLLM's private names is in
-`internals`.
+`front` and `offline` are the transaction's hosts, in the process that takes the requests. All that depends on vLLM's
+private names is in `internals`.
 """
 
 import importlib.metadata
 import warnings
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
 from qrefit._errors import QrefitError
@@ -15,28 +15,51 @@ from qrefit._errors import QrefitError
 if TYPE_CHECKING:
     from qrefit._recipe import Recipe
 
-# The name of the model loader and of the weight-transfer engine.
+# The name of the plugin, of its model loader and of its weight-transfer engine.
 NAME = "qrefit"
-VERSION = "0.35.0"
-INTERNALS = f"{__name__}.internals"
+# The releases that the tests have passed on, newest first.
+TESTED = ("0.35.0",)
+
+
+def require_vllm() -> str:
+    """The installed version."""
+    try:
+        return importlib.metadata.version("vllm").partition("+")[0]
+    except importlib.metadata.PackageNotFoundError:
+        raise QrefitError(f"vLLM is not installed. Run `pip install vllm=={TESTED[0]}`.") from None
+
+
+@contextmanager
+def naming_what_is_missing() -> Iterator[None]:
+    """For code that looks up vLLM's private names. Any release that has them all is accepted."""
+    try:
+        yield
+    except (ImportError, AttributeError) as error:
+        raise QrefitError(
+            f"vLLM {require_vllm()} lacks something that qrefit needs ({error}). Install vLLM {' or '.join(TESTED)}."
+        ) from error
+
+
+def warn_if_untested() -> None:
+    if (installed := require_vllm()) not in TESTED:
+        warnings.warn(
+            f"qrefit is not tested with vLLM {installed}. The engine will not start if it lacks something that qrefit "
+            "needs. Run `qrefit selftest --engine vllm` once, and `link.check` after the first sync.",
+            stacklevel=2,
+        )
 
 
 def register() -> None:
-    """vLLM's entry point. It runs in every engine, so it names the class and leaves its import to those that use it."""
-    from vllm.distributed.weight_transfer.factory import WeightTransferEngineFactory
+    """vLLM's entry point."""
+    from qrefit.engines._vllm.internals import plugin
 
-    with suppress(ValueError):  # vLLM may load a plugin twice.
-        WeightTransferEngineFactory.register_engine(NAME, INTERNALS, "Transfer")
+    plugin.install()
 
 
-def serve(model: str, recipe: "Recipe", flags: Sequence[str]) -> None:
+def serve(model: str, recipe: "Recipe | None", flags: Sequence[str]) -> None:
     """Runs vLLM's HTTP server in this process, with its own `flags`, until it is told to stop."""
-    try:
-        installed = importlib.metadata.version("vllm").partition("+")[0]
-    except importlib.metadata.PackageNotFoundError:
-        raise QrefitError(f"vLLM is not installed. Run `pip install vllm=={VERSION}`.") from None
-    if installed != VERSION:
-        warnings.warn(f"qrefit's adapter is written for vLLM {VERSION}, and this is {installed}.", stacklevel=2)
-    from qrefit.engines._vllm import internals
+    require_vllm()
+    with naming_what_is_missing():
+        from qrefit.engines._vllm.internals import command_line
 
-    internals.serve(model, recipe, flags)
+    command_line.serve(model, recipe, flags)

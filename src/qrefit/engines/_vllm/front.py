@@ -1,4 +1,4 @@
-"""The coordinator's host, in the API server's process: it holds requests back, and relays steps to the workers.
+"""The coordinator's host in vLLM's async engine: it holds requests back, and relays steps to the workers.
 
 The coordinator runs in threads. All else here runs on vLLM's event loop.
 """
@@ -17,6 +17,13 @@ from qrefit._transport.wire import Message
 
 T = TypeVar("T")
 
+DUMMY = "It started on dummy weights."
+_POLL_SECONDS = 0.001
+
+
+def refusal(blocked: str) -> str:
+    return f"The engine refuses to generate until a sync succeeds. {blocked}"
+
 
 class Client(Protocol):
     """What the front needs from vLLM's engine client."""
@@ -25,10 +32,10 @@ class Client(Protocol):
         """Every worker's reply to a message."""
 
     def is_busy(self) -> bool:
-        """Whether any request is unfinished, be it running, queued or preempted."""
+        """Whether a drain has any request to wait for. Raises SyncError for one that would never end."""
 
     async def pause(self, in_flight: str) -> None:
-        """Stops the scheduler, drops its caches, and opens a weight update."""
+        """Stops the scheduler, unless the user has, drops its caches, and opens a weight update."""
 
     async def resume(self, version: int | None) -> None:
         """Undoes all that `pause` got to. Without a version, what requests are left are aborted first."""
@@ -39,49 +46,71 @@ class Client(Protocol):
 
 
 class Front:
-    """The coordinator's host in vLLM's API server.
+    """The coordinator's host in vLLM's async engine.
 
-    Make it on the event loop. New requests wait here during a sync, where vLLM's own pause would reject them.
+    New requests wait here during a sync, where vLLM's own pause would reject them. Its pause is its own: it neither
+    lifts a user's, nor can be lifted by one. `blocked` is the reason why the engine starts without weights, if it does.
     """
 
-    def __init__(self, client: Client, journal: Journal | None = None) -> None:
+    def __init__(
+        self, client: Client, journal: Journal | None = None, *, blocked: str | None = None, spread: bool = False
+    ) -> None:
         self._client = client
-        self._loop = asyncio.get_running_loop()
+        self.loop = asyncio._get_running_loop()  # An engine that is made outside one gets it with its first call.
         self._open = asyncio.Event()
         self._open.set()
-        self._entering = 0
-        self._blocked: str | None = None
-        self._version: int | None = None
-        self.coordinator = Coordinator(self, supervisor=Supervisor(), journal=journal)
+        self._entering = 0  # Requests and calls that a sync has to wait for.
+        self.blocked: str | None = None
+        self.version: int | None = None
+        self.coordinator = Coordinator(self, blocked=blocked, supervisor=Supervisor(spread=spread), journal=journal)
+
+    async def between_syncs(self, call: Callable[[], Awaitable[T]]) -> T:
+        """Waits until no sync has the engine paused. None pauses it before the call has ended."""
+        self.loop = asyncio.get_running_loop()
+        while not self._open.is_set():
+            await self._open.wait()
+        self._entering += 1
+        try:
+            return await call()
+        finally:
+            self._entering -= 1
 
     async def admit(self, enter: Callable[[], Awaitable[T]]) -> T:
         """Has a request `enter` the scheduler, once no sync is in progress."""
-        while not self._open.is_set():
-            await self._open.wait()
-        if self._blocked:
-            raise EngineBlocked(f"The engine refuses to generate until a sync succeeds. {self._blocked}")
-        self._entering += 1
-        try:
+
+        async def unless_blocked() -> T:
+            if self.blocked:
+                raise EngineBlocked(refusal(self.blocked))
             return await enter()
-        finally:
-            self._entering -= 1
+
+        return await self.between_syncs(unless_blocked)
+
+    async def sleep(self, release: Callable[[], Coroutine[Any, Any, None]], *, wipes: bool) -> None:
+        """Has the engine `release` its weights' memory. A sync that is in progress fails."""
+        self.loop = asyncio.get_running_loop()
+        await asyncio.to_thread(self.coordinator.sleep, lambda: self._run(release()), wipes)
+
+    async def wake(self) -> None:
+        """Call once the weights' memory is back."""
+        await asyncio.to_thread(self.coordinator.wake)
 
     async def _pause(self, in_flight: str, check: Callable[[], None]) -> None:
         self._open.clear()
         # vLLM's own drain leaves preempted requests in its queue, with the tokens that they have so far.
         while self._entering or (in_flight == "drain" and self._client.is_busy()):
             check()
-            await asyncio.sleep(0.001)
+            await asyncio.sleep(_POLL_SECONDS)
         await self._client.pause(in_flight)
 
     async def _resume(self) -> None:
-        if self._blocked:  # Requests get their error, whether or not the scheduler goes on.
+        if self.blocked:  # Requests get their error, whether or not the scheduler goes on.
             self._open.set()
-        await self._client.resume(self._version)
+        await self._client.resume(self.version)
         self._open.set()
 
     def _run(self, coroutine: Coroutine[Any, Any, T]) -> T:
-        return asyncio.run_coroutine_threadsafe(coroutine, self._loop).result()
+        assert self.loop is not None
+        return asyncio.run_coroutine_threadsafe(coroutine, self.loop).result()
 
     def ranks(self, message: Message) -> list[Message]:
         return [json.loads(reply) for reply in self._run(self._client.ask(json.dumps(message)))]
@@ -93,7 +122,7 @@ class Front:
         self._run(self._resume())
 
     def publish(self, version: int | None, blocked: str | None) -> None:
-        self._version, self._blocked = version, blocked
+        self.version, self.blocked = version, blocked
 
     def describe(self) -> Message:
         return self._client.describe()

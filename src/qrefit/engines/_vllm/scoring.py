@@ -1,32 +1,30 @@
-"""Runs a check's tokens as ordinary requests, so that they take the kernels and CUDA graphs that rollouts take."""
+"""A check's tokens as ordinary requests, so that they take the kernels and CUDA graphs that rollouts take."""
 
-import asyncio
-import uuid
 from typing import Any
 
 from qrefit._errors import SyncError
-from qrefit._transaction.scores import TOP, Position, Scores, position
+from qrefit._transaction.scores import TOP, Position, position
 
 
-async def score(engine: Any, prompts: list[list[int]], steps: int) -> Scores:
-    """`engine` is vLLM's engine client."""
-    if (mode := engine.model_config.logprobs_mode).endswith("logits"):
-        raise SyncError(f"A check needs log-probabilities, and this server has --logprobs-mode {mode}. Leave it out.")
-    return await asyncio.gather(*(_request(engine, prompt, steps) for prompt in prompts))
+def sampling(logprobs_mode: str, steps: int) -> dict[str, Any]:
+    """Keywords for `SamplingParams`, in an engine that has this `logprobs_mode`."""
+    if logprobs_mode.endswith("logits"):
+        raise SyncError(
+            f"A check needs log-probabilities, and this engine has --logprobs-mode {logprobs_mode}. Leave it out."
+        )
+    wanted = {"max_tokens": steps, "logprobs": TOP} if steps else {"max_tokens": 1, "prompt_logprobs": TOP}
+    return {"temperature": 1.0, "ignore_eos": True, "detokenize": False, **wanted}
 
 
-async def _request(engine: Any, prompt: list[int], steps: int) -> list[Position]:
-    from vllm import SamplingParams
-
-    wanted: dict[str, Any] = (
-        {"max_tokens": steps, "logprobs": TOP} if steps else {"max_tokens": 1, "prompt_logprobs": TOP}
-    )
-    settings = SamplingParams(temperature=1.0, ignore_eos=True, detokenize=False, **wanted)
-    outputs = [each async for each in engine.generate({"prompt_token_ids": list(prompt)}, settings, uuid.uuid4().hex)]
-    sampled = outputs[-1].outputs[0]
+def positions(output: Any, steps: int) -> list[Position]:
+    """From a request's last `RequestOutput`."""
+    sampled = output.outputs[0]
     if sampled.finish_reason == "abort":
         raise SyncError("vLLM aborted a request of the check.")
-    tokens, rows = (sampled.token_ids, sampled.logprobs) if steps else (prompt[1:], outputs[-1].prompt_logprobs[1:])
+    if steps:
+        tokens, rows = sampled.token_ids, sampled.logprobs
+    else:
+        tokens, rows = output.prompt_token_ids[1:], output.prompt_logprobs[1:]
     return [_position(token, row) for token, row in zip(tokens, rows, strict=True)]
 
 

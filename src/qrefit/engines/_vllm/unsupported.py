@@ -5,6 +5,7 @@ checkpoint, so each worker looks again at what was resolved.
 """
 
 from collections.abc import Mapping
+from contextlib import suppress
 from operator import attrgetter
 from typing import Any, NamedTuple, NoReturn
 
@@ -27,7 +28,7 @@ _CACHES = "a cache outside the engine would outlast the weights that filled it"
 _FEATURES = (
     _Feature(_RECIPE, ("quantization", "quantization_config")),
     _Feature(_CONFIG, ("hf_overrides", "hf_config_path", "model_weights")),
-    _Feature(_OURS, ("model_loader_extra_config", "weight_transfer_config", "worker_extension_cls")),
+    _Feature(_OURS, ("model_loader_extra_config", "weight_transfer_config")),
     _Feature(_ONE_FRONT, ("headless", "grpc", "grpc_port")),
     _Feature("it wraps the layers after they are loaded", ("enable_lora",), "lora_config"),
     _Feature(
@@ -35,10 +36,13 @@ _FEATURES = (
         ("speculative_config", "spec_method", "spec_model", "spec_tokens"),
         "speculative_config",
     ),
+    _Feature(_ONE_FRONT, ("data_parallel_external_lb",), "parallel_config.data_parallel_external_lb"),
+    _Feature(_ONE_FRONT, ("data_parallel_hybrid_lb",), "parallel_config.data_parallel_hybrid_lb"),
+    _Feature(_ONE_FRONT, ("data_parallel_multi_port_external_lb",)),
     _Feature(
-        "the coordinator would not know that the weights are gone",
-        ("enable_sleep_mode",),
-        "model_config.enable_sleep_mode",
+        "the coordinator would not know that the engine is suspended",
+        ("checkpoint_prepare_on_startup",),
+        "model_config.checkpoint_prepare_on_startup",
     ),
     _Feature(_MOVES, ("enable_eplb",), "parallel_config.enable_eplb"),
     _Feature(_MOVES, ("enable_elastic_ep",), "parallel_config.enable_elastic_ep"),
@@ -58,6 +62,7 @@ _VARIABLES = {
     "VLLM_FP8_MOE_REQUANT": ("none", _RECIPE),
     "VLLM_HUMMING_ONLINE_QUANT_CONFIG": (None, _RECIPE),
     "VLLM_HUMMING_INPUT_QUANT_CONFIG": (None, _RECIPE),
+    "VLLM_MARLIN_INPUT_DTYPE": (None, _RECIPE),
     "VLLM_MOE_ROUTING_SIMULATION_STRATEGY": (None, "it puts made-up choices in the place of the router's"),
 }
 
@@ -73,10 +78,11 @@ def refuse_arguments(given: Mapping[str, Any]) -> None:
         for name in feature.arguments:
             if given.get(name):
                 _refuse((name,), feature.reason)
-    for name in ("data_parallel_size", "api_server_count"):
-        if (given.get(name) or 1) > 1:
-            _refuse((name,), _ONE_FRONT)
-    if given.get("load_format") not in (None, "auto", "safetensors"):
+    if (given.get("api_server_count") or 1) > 1:
+        _refuse(("api_server_count",), _ONE_FRONT)
+    if given.get("data_parallel_rank") is not None:
+        _refuse(("data_parallel_rank",), _ONE_FRONT)
+    if given.get("load_format") not in (None, "auto", "safetensors", "dummy"):
         _refuse(("load_format",), "it reads the checkpoint itself, to quantize it")
     if given.get("config_format") not in (None, "auto", "hf"):
         _refuse(("config_format",), _CONFIG)
@@ -91,9 +97,27 @@ def refuse_environment(envs: Any) -> None:
 
 
 def refuse_configuration(config: Any) -> None:
-    """`config` is a worker's `VllmConfig`."""
+    """`config` is a `VllmConfig`. A release that does not know a setting does not have its feature."""
     for feature in _FEATURES:
-        if feature.resolved and attrgetter(feature.resolved)(config):
-            _refuse(feature.arguments, f"{feature.reason} (vLLM resolved its settings to {feature.resolved})")
-    if config.parallel_config.data_parallel_size > 1:
-        _refuse(("data_parallel_size",), _ONE_FRONT)
+        with suppress(AttributeError):
+            if feature.resolved and attrgetter(feature.resolved)(config):
+                _refuse(feature.arguments, f"{feature.reason} (vLLM resolved its settings to {feature.resolved})")
+
+
+def refuse_topology(parallel: Any, front_ends: int) -> None:
+    """`parallel` is the front end's `ParallelConfig`. A dense model's workers are not told of their replicas."""
+    if front_ends > 1:
+        _refuse(("api_server_count",), _ONE_FRONT)
+    if parallel.distributed_executor_backend == "external_launcher" and parallel.world_size > 1:
+        raise RecipeError(
+            f"qrefit cannot refit vLLM with several ranks under external_launcher: {_ONE_FRONT}. "
+            "Give each process an engine of one rank, or use distributed_executor_backend='mp'."
+        )
+    elsewhere = (
+        parallel.data_parallel_size_local < parallel.data_parallel_size or parallel.data_parallel_backend != "mp"
+    )
+    if parallel.data_parallel_size > 1 and elsewhere:
+        raise RecipeError(
+            "qrefit cannot refit vLLM with --data-parallel-size across hosts or on Ray: it could not tell a stopped "
+            "replica from a slow one. Start a server on each host, and give `connect` their URLs."
+        )

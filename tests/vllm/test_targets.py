@@ -1,0 +1,59 @@
+"""`vllm.LLM` and the async engine as targets, on dummy weights, through sleeps, and with several ranks."""
+
+import shutil
+
+import pytest
+
+import qrefit
+from tests.vllm.forks import run
+
+RECIPE = qrefit.Recipe("mxfp8")
+
+
+@pytest.fixture(scope="module")
+def folders(checkpoints):
+    return checkpoints("qwen3")
+
+
+@pytest.fixture(scope="module")
+def stock(folders, tmp_path_factory):
+    saved = run("in_process.export", folders, RECIPE, tmp_path_factory.mktemp("saved"))
+    generated = [run("in_process.stock_generation", each, [5], 1) for each in saved]
+    assert generated[0] != generated[1]
+    return generated
+
+
+@pytest.fixture
+def bare(folders, tmp_path):
+    shutil.copy(folders[0] / "config.json", tmp_path)
+    return tmp_path
+
+
+@pytest.mark.parametrize("in_process", [True, pytest.param(False, marks=pytest.mark.sweep)])
+def test_an_llm_starts_on_dummy_weights_and_sleeps(folders, stock, bare, in_process):
+    run("as_targets.dummy_weights_and_sleep", folders, stock, bare, in_process)
+
+
+def test_frozen_tensors_outlast_a_sleep(folders, stock):
+    run("as_targets.frozen_tensors_outlast_a_sleep", folders, stock)
+
+
+@pytest.mark.sweep
+def test_an_llm_keeps_the_contract(folders):
+    run("as_targets.the_contract", folders, [run("in_process.cold_hashes", each, RECIPE, False) for each in folders])
+
+
+@pytest.mark.sweep
+def test_an_engine_can_be_dropped_and_a_stock_one_is_left_alone(folders):
+    with pytest.raises(qrefit.SyncError, match="This LLM was not launched for qrefit"):
+        run("as_targets.beside_a_stock_engine", folders[0])
+
+
+def test_the_async_engine_in_a_framework_s_own_app(folders, stock, bare):
+    run("as_targets.with_async_engine", "a_framework_s_steps", bare, {"load_format": "dummy"}, folders, stock)
+
+
+@pytest.mark.parametrize(("replicas", "stages"), [(2, 1), (1, 2)])
+def test_each_replica_and_stage_is_refitted(folders, stock, replicas, stages):
+    arguments = {"data_parallel_size": replicas, "pipeline_parallel_size": stages}
+    run("as_targets.with_async_engine", "several_ranks", folders[0], arguments, folders, stock, replicas, 2)
