@@ -375,7 +375,7 @@ def test_accepts_what_keeps_blocks_and_weights_whole(launch, recipe, split):
 
 REFUSED = [
     (Recipe("mxfp8", "mxfp4"), {"capability": BLACKWELL}, "BF16 dense layers.*vLLM"),
-    (Recipe("fp8", "nvfp4"), {}, "one quantization method"),
+    (Recipe("fp8", "nvfp4"), {}, "only two formats that it mixes"),
     (MXFP4, {"version": OLD}, "0.5.12 cannot load MXFP4"),
     (NVFP4, {"version": OLD}, "needs SM100"),
     (Recipe(moe="nvfp4", activations=False), {"version": OLD, "capability": BLACKWELL}, "no weight-only NVFP4"),

@@ -63,6 +63,10 @@ BOTH = {
 NEW = {
     "gpt-oss": Case("gpt_oss", Recipe(moe="mxfp4"), HOPPER, "w13_weight int32"),
     "qwen3-vl-fp8": Case("qwen3_vl_moe", Recipe("fp8", "fp8", frozen=["visual"]), HOPPER, "w13_weight float8"),
+    "fp8-mxfp4-marlin": Case("deepseek_v3", Recipe("fp8", "mxfp4"), HOPPER, "w13_weight int32"),
+    "fp8-mxfp4-deepgemm": Case(
+        "qwen3_moe", Recipe("fp8", "mxfp4", scale_rule="round_up"), BLACKWELL, "w13_weight int8"
+    ),
     "int4-triton": Case("qwen3_moe", Recipe(moe="int4"), BLACKWELL, "w13_weight_packed uint8"),
     "mxfp8-deepgemm": Case("qwen3_moe", MXFP8, BLACKWELL, "weight_scale_inv_deepgemm int32"),
     "mxfp4-deepgemm": Case("qwen3_moe", Recipe(moe="mxfp4"), BLACKWELL, "w13_weight_scale int32"),
@@ -170,6 +174,32 @@ def test_a_compressed_tensors_checkpoint_starts_like_its_bf16_origin(name, run, 
     qrefit.save(str(origin), case.recipe, tmp_path / "stored", dialect="compressed-tensors")
     stored = run(start, engine_arguments(tmp_path / "stored", case._replace(recipe=None)), case.capability)
     assert not differing(stored, run(start, engine_arguments(origin, case), case.capability))
+
+
+@pytest.mark.skipif(OLD, reason="0.5.12 has no MXFP4")
+def test_mxfp4_beside_fp8_starts_from_its_own_checkpoint(run, checkpoints, tmp_path):
+    case, (origin, _) = CASES["fp8-mxfp4-marlin"], checkpoints("qwen3_moe")
+    qrefit.save(str(origin), case.recipe, tmp_path / "stored", dialect="sglang")
+    stored = run(start, engine_arguments(tmp_path / "stored", case._replace(recipe=None)), case.capability)
+    assert not differing(stored, run(start, engine_arguments(origin, case), case.capability))
+    # SGLang repacks MXFP4 for Marlin alike with and without FP8 beside it, from two spellings.
+    alone = run(start, engine_arguments(origin, case._replace(recipe=Recipe(moe="mxfp4"))), case.capability)
+    packed = [name for name in alone if re.search(r"experts\.w\d+_weight(_scale)?$", name)]
+    assert len(packed) == 8 and [stored[name] for name in packed] == [alone[name] for name in packed]
+
+
+def start_with_a_scaled_gate(arguments, capability):
+    from sglang.srt.layers.moe.moe_runner.base import MoeRunnerConfig
+
+    MoeRunnerConfig.gemm1_alpha = property(lambda _: 1.702, lambda *_: None)
+    start(arguments, capability)
+
+
+@pytest.mark.skipif(OLD, reason="0.5.12 has no MXFP4")
+def test_experts_that_marlin_would_shuffle_are_refused(run, checkpoints):
+    case = CASES["fp8-mxfp4-marlin"]
+    with pytest.raises(qrefit.RecipeError, match="mix up the gate and up rows"):
+        run(start_with_a_scaled_gate, engine_arguments(checkpoints("qwen3_moe")[0], case), case.capability)
 
 
 def notices_and_plans(arguments, capability):

@@ -58,10 +58,12 @@ class Dialect:
 
     def check(self, manifest: Manifest) -> None:
         """Raises RecipeError unless one checkpoint of this dialect can hold the manifest."""
-        linear, moe = _formats(manifest)
+        linear, moe = formats_of(manifest)
         spellings = [self.spelling(format) for format in (linear, moe) if format]
         if linear and moe and linear != moe and not all(spelling.mixes for spelling in spellings):
-            if "fp8" in (linear, moe):
+            if (linear, moe) == ("fp8", "mxfp4"):
+                remedy = "Use the sglang dialect"
+            elif "fp8" in (linear, moe):
                 remedy = "Block FP8 is always written natively, with one format for all layers: give both one format"
             else:
                 remedy = "Use the compressed-tensors dialect, which vLLM reads"
@@ -91,7 +93,7 @@ class Dialect:
     def quantization_config(self, manifest: Manifest) -> dict[str, Any] | None:
         """None if nothing is quantized."""
         self.check(manifest)
-        linear, moe = _formats(manifest)
+        linear, moe = formats_of(manifest)
         format = moe or linear
         if format is None:
             return None
@@ -99,7 +101,8 @@ class Dialect:
         return self.spelling(format).config(layers)
 
 
-def _formats(manifest: Manifest) -> tuple[str | None, str | None]:
+def formats_of(manifest: Manifest) -> tuple[str | None, str | None]:
+    """The formats of the dense layers and of the experts."""
     formats = {entry.role: entry.format for entry in manifest.entries if entry.format}
     return formats.get("linear"), formats.get("expert")
 

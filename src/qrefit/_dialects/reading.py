@@ -22,7 +22,7 @@ _NATIVE_FIELDS = {
     "quant_algo": ("fp8", "mxfp8"),
     "expert_dtype": ("fp8",),
     "store_dtype": ("fp8",),
-    "routed_experts_quant_method": ("fp8",),
+    "routed_experts_quant_method": ("fp8", "mxfp4"),
 }
 
 
@@ -99,7 +99,10 @@ def _native(method: str, config: Mapping[str, Any]) -> Recipe:
     if format is None:
         raise _Foreign("weight_block_size", config.get("weight_block_size"))
     rule = "round_up" if format == "fp8" and config.get("scale_fmt") == "ue8m0" else None
-    return Recipe(format, format, _ignored(config), scale_rule=rule)
+    mixed = str(config.get("routed_experts_quant_method")).lower() == "mxfp4"
+    if mixed and format != "fp8":
+        raise _Foreign("routed_experts_quant_method", config["routed_experts_quant_method"])
+    return Recipe(format, "mxfp4" if mixed else format, _ignored(config), scale_rule=rule)
 
 
 def _modelopt(config: Mapping[str, Any]) -> Recipe:

@@ -30,6 +30,7 @@ def edit(folder, change):
         ("qwen3_moe", Recipe("nvfp4", "nvfp4"), "modelopt"),
         ("qwen3_moe", Recipe("nvfp4", "nvfp4", activations=False), "modelopt"),
         ("qwen3_moe", Recipe(None, "mxfp4"), "sglang"),
+        ("qwen3_moe", Recipe("fp8", "mxfp4"), "sglang"),
         ("qwen3_moe", Recipe("mxfp8", "mxfp8"), SGLangDialect(mxfp8_as_fp8=True)),
     ],
     ids=lambda value: value if isinstance(value, str) else "",

@@ -78,7 +78,7 @@ def saved_runs(manifest: Manifest, checkpoint: Checkpoint) -> Iterator[tuple[Ent
 
 
 def _converted(name: str, tensor: torch.Tensor, part: Part) -> torch.Tensor:
-    if part.name == "data" and (part.dtype, tensor.dtype) == (torch.uint8, torch.int32):
+    if part.name == "data" and part.dtype == torch.uint8 and tensor.dtype in (torch.int8, torch.int32):
         return tensor.view(torch.uint8)
     if not part.shape and tensor.numel() == 1:
         scalar = tensor.float().reshape(())

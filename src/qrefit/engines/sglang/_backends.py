@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from qrefit._dialects.gpt_oss import own_dialect
+from qrefit._dialects.sglang import mixes_fp8_and_mxfp4
 from qrefit._errors import RecipeError
 from qrefit._formats import FORMATS
 from qrefit._manifest import Entry, Manifest
@@ -143,6 +144,14 @@ def _gpt_oss_experts(target: Target) -> Offer:
     return Offer(MOE, ("marlin",), "marlin", ("marlin",))
 
 
+def _mxfp4_beside_fp8(case: Case) -> Offer:
+    """These experts go through SGLang's FP8 method, which has other kernels for them than its MXFP4 method has."""
+    names = (*case.deep_gemm(10), *case.only((9, 12), "marlin"))
+    if not names:
+        raise RecipeError(f"{case.target} has no kernel for MXFP4 experts beside FP8 layers. Use linear=None.")
+    return Offer(MOE, names, names[0], ("marlin",))
+
+
 def _need_nvfp4(case: Case, what: str) -> None:
     has_marlin = case.target.since("0.5.13")
     remedy = "Use a GPU." if has_marlin else "Use a later SGLang, which runs it weight-only from SM80 on."
@@ -176,7 +185,7 @@ def _nvfp4_experts(case: Case) -> Offer:
 
 def _int4_dense(case: Case) -> Offer:
     _need(case, "INT4 layers", 80, "Use linear=None.")
-    return Offer(FP4_GEMM, ("marlin",), weight_only=(None, "marlin"))
+    return Offer("", (), weight_only=(None,))  # Always Marlin: no argument has a say.
 
 
 def _int4_experts(case: Case) -> Offer:
@@ -241,7 +250,10 @@ def choose_backends(manifest: Manifest, target: Target, server_args: Mapping[str
     weight_only, rounds = set(), False
     for (role, format), members in kinds.items():
         suits = _suit_deep_gemm(members, target, server_args)
-        offer = OFFERS[role, format](Case(target, dispatcher, not native, bool(manifest.recipe.activations), suits))
+        case = Case(target, dispatcher, not native, bool(manifest.recipe.activations), suits)
+        offer = OFFERS[role, format](case)
+        if role == "expert" and mixes_fp8_and_mxfp4(manifest):
+            offer = _mxfp4_beside_fp8(case)
         if role == "expert" and own_dialect(manifest):
             offer = _gpt_oss_experts(target)
         if role == "expert":

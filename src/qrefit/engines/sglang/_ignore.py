@@ -22,7 +22,7 @@ _EVERY_LAYER = ("q_a_proj", "q_b_proj", "kv_a_proj_with_mqa", "kv_b_proj")
 def quantization_config(manifest: Manifest, dialect: SGLangDialect) -> dict[str, Any] | None:
     if own := own_dialect(manifest):
         return own.quantization_config(manifest)
-    config = dialect.quantization_config(manifest)
+    config = dialect.for_formats(manifest).quantization_config(manifest)
     if config is None:
         return None
     quantized = {naming.experts_of(e) or naming.module_of(e.name) for e in manifest.entries if e.format}

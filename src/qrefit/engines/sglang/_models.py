@@ -6,7 +6,9 @@ from typing import Any
 
 import torch
 
+from qrefit._dialects.dialect import formats_of
 from qrefit._dialects.gpt_oss import UNREADABLE, has_quantized_experts, own_dialect
+from qrefit._dialects.sglang import mixes_fp8_and_mxfp4
 from qrefit._errors import RecipeError
 from qrefit._formats import FORMATS
 from qrefit._manifest import Manifest
@@ -15,12 +17,11 @@ from qrefit.engines.sglang._target import Target
 
 
 def refuse_mixed_formats(manifest: Manifest) -> None:
-    formats = {entry.role: entry.format for entry in manifest.entries if entry.format}
-    linear, moe = formats.get("linear"), formats.get("expert")
-    if linear and moe and linear != moe:
+    linear, moe = formats_of(manifest)
+    if linear and moe and linear != moe and not mixes_fp8_and_mxfp4(manifest):
         raise RecipeError(
-            f"SGLang cannot serve `linear: {linear.upper()}` with `moe: {moe.upper()}`: an engine has one "
-            "quantization method. Use BF16 dense layers (`linear: null`), or vLLM."
+            f"SGLang cannot serve `linear: {linear.upper()}` with `moe: {moe.upper()}`: the only two formats "
+            "that it mixes are FP8 with MXFP4 experts. Use those, BF16 dense layers (`linear: null`), or vLLM."
         )
 
 

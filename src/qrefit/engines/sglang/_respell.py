@@ -63,6 +63,8 @@ def respelled(
                 f"{name} is {tensor.dtype}, but the checkpoint's quantization_config says {entry.format}. "
                 "Correct its ignore list, or start from the BF16 checkpoint."
             )
+        elif part == "data" and tensor.dtype == torch.int8:
+            tensor = tensor.view(torch.uint8)
         stack = tensor.reshape(1, *(tensor.shape if expected[part].shape else ()))
         for spelled, (converted,) in dialect.spell_part(entry, part, stack).items():
             yield name.removesuffix(leaf) + spelled.rpartition(".")[2], converted

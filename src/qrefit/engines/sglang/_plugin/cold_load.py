@@ -52,7 +52,8 @@ class ColdLoad:
                 f"The engine finds other tensors in {model_config.model_path} than launch_args did. "
                 "Give both the same model, and the same versions of qrefit and transformers."
             )
-        self.dialect = own_dialect(self.manifest) or SGLangDialect(mxfp8_as_fp8=settings.mxfp8_as_fp8)
+        dialect = SGLangDialect(mxfp8_as_fp8=settings.mxfp8_as_fp8)
+        self.dialect = own_dialect(self.manifest) or dialect.for_formats(self.manifest)
         self.blank: Blank | None = None
         self.scales = StoredScales(self.manifest)
 
@@ -66,6 +67,11 @@ class ColdLoad:
         stock_weights = loader._get_all_weights
 
         def weights(model_config: Any, model: torch.nn.Module) -> Named:
+            if any(map(internals.shuffles_gate_rows, model.modules())):
+                raise RecipeError(
+                    "Beside FP8 layers, SGLang's Marlin would mix up the gate and up rows of this model's MXFP4 "
+                    "experts. Use linear=None."
+                )
             if is_old(internals.version()):
                 clear_global_scales(model)
             self.blank = Blank(model)

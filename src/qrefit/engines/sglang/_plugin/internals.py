@@ -141,6 +141,13 @@ def renames_block_scales(module: Any) -> bool:
     return llama is not None and isinstance(module, llama.LlamaForCausalLM)
 
 
+def shuffles_gate_rows(module: Any) -> bool:
+    """Beside FP8, Marlin takes it that MXFP4 experts with a scaled gate have gate and up rows interleaved."""
+    config = getattr(module, "moe_runner_config", None)
+    on_marlin = type(getattr(module, "quant_method", None)).__name__ == "Mxfp4MarlinMoEMethod"
+    return on_marlin and config is not None and config.gemm1_alpha is not None
+
+
 def rank_group() -> Any:
     """All the ranks of this replica, for messages between their CPUs."""
     return _module("distributed.parallel_state").get_world_group().cpu_group
