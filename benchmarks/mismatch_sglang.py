@@ -33,6 +33,7 @@ ENGINES = {
     "mxfp8": "--linear mxfp8 --moe mxfp8",
     "mxfp4": "--moe mxfp4",
     "nvfp4": "--moe nvfp4",
+    "int4": "--moe int4",
 }
 BATCH = 64
 FLAGS = (

@@ -12,6 +12,7 @@ import importlib.util
 import sys
 import time
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -24,7 +25,7 @@ from qrefit._bench.kernels import (
     measure_kernels,
     seconds_per_call,
 )
-from qrefit._formats import FORMATS
+from qrefit._formats import FORMATS, families
 
 GPU_SHARE_OF_COPY = 0.85
 CPU_TIMES_TORCHAO = 15
@@ -37,11 +38,22 @@ def torchao_quantizers(compiled: bool) -> dict[str, Peer]:
     from torchao.prototype.mx_formats.config import ScaleCalculationMode as Mode
     from torchao.prototype.mx_formats.mx_tensor import to_mx
     from torchao.prototype.mx_formats.nvfp4_tensor import nvfp4_quantize, per_tensor_amax_to_scale
-    from torchao.quantization.quant_primitives import _choose_scale_float8, _quantize_affine_float8
+    from torchao.quantization.quant_primitives import (
+        MappingType,
+        _choose_scale_float8,
+        _quantize_affine_float8,
+        choose_qparams_affine,
+        quantize_affine,
+    )
 
     def fp8(weight: torch.Tensor) -> object:
         scale = _choose_scale_float8(weight, [128, 128])
         return _quantize_affine_float8(weight, scale), scale
+
+    def int4(weight: torch.Tensor, group: int) -> object:
+        scale, zero = choose_qparams_affine(weight, MappingType.SYMMETRIC, (1, group), torch.int8, -8, 7)
+        codes = quantize_affine(weight, (1, group), scale, zero, torch.int8, -8, 7).add(8).view(torch.uint8)
+        return codes[:, ::2] | codes[:, 1::2] << 4, scale
 
     # Inductor in PyTorch 2.11 cannot compile EVEN. FLOOR is torchao's default, and does less work.
     mxfp4_mode = Mode.FLOOR if compiled else Mode.EVEN
@@ -51,6 +63,7 @@ def torchao_quantizers(compiled: bool) -> dict[str, Peer]:
         "mxfp4": lambda weight: to_mx(weight, torch.float4_e2m1fn_x2, 32, mxfp4_mode),
         "nvfp4": lambda weight: nvfp4_quantize(weight, 16, per_tensor_amax_to_scale(weight.abs().max())),
     }
+    peers |= {name: partial(int4, group=each.block[1]) for name, each in FORMATS.items() if each.family == "int4"}
     return {name: torch.compile(peer, dynamic=False) if compiled else peer for name, peer in peers.items()}
 
 
@@ -131,6 +144,6 @@ if __name__ == "__main__":
     arguments = parser.parse_args()
     if not arguments.cpu and not torch.cuda.is_available():
         parser.error("there is no CUDA device. Use --cpu.")
-    met = (on_cpu if arguments.cpu else on_gpu)(arguments.format or list(FORMATS))
+    met = (on_cpu if arguments.cpu else on_gpu)(arguments.format or families())
     print("\nEvery target is met." if met else "\nA target is missed.")
     sys.exit(not met)

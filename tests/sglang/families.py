@@ -1,7 +1,7 @@
 """Refits a tiny model of each family in real SGLang, and checks the engine against transformers.
 
 python -m tests.sglang.families                 # on this GPU, with CUDA graphs; prints the support table's rows
-python -m tests.sglang.families llama:fp8 smollm2:mxfp8 qwen3_moe:mxfp4:2     # family:format[:ranks]
+python -m tests.sglang.families llama:fp8 smollm2:mxfp8 qwen3_moe:mxfp4:2     # family:[linear+]format[:ranks]
 """
 
 import argparse
@@ -21,6 +21,7 @@ DENSE, ROUTED = ("llama", "phi3", "gemma3"), ("qwen3_moe", "qwen3_5_moe", "glm4_
 CASES = ["deep_moe:fp8", "deep_moe:mxfp4"]  # The slowest start first.
 CASES += [f"{family}:fp8" for family in DENSE + ROUTED] + [f"{family}:mxfp4" for family in ROUTED]
 CASES += ["llama:mxfp8", "phi3:mxfp8", "qwen3_moe:nvfp4", "qwen3_moe:bf16", "deepseek_v3:fp8", "smollm2:mxfp8"]
+CASES += ["gpt_oss:mxfp4", "qwen3_vl_moe:fp8", "deepseek_v3:int4", "qwen3_moe:int4", "deepseek_v3:fp8+mxfp4"]
 VARIANTS = {
     "deepseek_v3": ("deepseek_v3", {"kv_lora_rank": 512}),  # Triton's latent attention takes no other.
     # As deep and as finely routed as Qwen3-30B-A3B, so that nearly every token meets a near tie in some router.
@@ -31,7 +32,8 @@ VARIANTS = {
 def recipe_of(format):
     import qrefit
 
-    return qrefit.Recipe(linear=None if format.endswith("fp4") else format, moe=format)
+    linear, _, moe = format.rpartition("+")
+    return qrefit.Recipe(linear or (None if moe.endswith("4") else moe), moe)
 
 
 def refused(link, model):
@@ -54,7 +56,7 @@ def config_of(family):
 
 
 def follow(config, format, folder, flags):
-    """Starts on A, and syncs B. Returns the check's worst report, and which wrong models it let pass."""
+    """Starts on A, and syncs B and A. Returns the check's worst report, and which wrong models it let pass."""
     import sglang
 
     import qrefit
@@ -79,9 +81,14 @@ def follow(config, format, folder, flags):
                 assert any("can tell little" in str(each.message) for each in caught)
                 return reports[-1], []
             faults = [wrong_models.swap_gate_and_up, wrong_models.another_activation]
+            if config["model_type"] == "gpt_oss":  # Its activation is no module that could be replaced.
+                faults.pop()
             if any(".experts." in name or "moe." in name for name in b.state_dict()):
                 faults.append(wrong_models.stale_router)
             missed = [fault.__name__ for fault in faults if not refused(link, wrong_models.changed(b, fault))]
+            link.sync(a)
+            assert link.verify(a) == []
+            reports.append(link.check(a))
     finally:
         engine.shutdown()
     return max(reports, key=lambda report: report.distance / report.bound), missed
