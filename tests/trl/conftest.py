@@ -21,8 +21,9 @@ def folder(tmp_path_factory):
 def server(folder, tmp_path_factory):
     """One SGLang server with MXFP4 experts for all tests. Each run begins by refitting it."""
     from tests.sglang import servers
+    from tests.trl import tutorial
 
-    command, root = servers.qrefit_serve(folder, "--moe", "mxfp4"), tmp_path_factory.mktemp("server")
+    command, root = servers.qrefit_serve(*tutorial.serve_arguments(folder)), tmp_path_factory.mktemp("server")
     # Settings of the server's own must not reach a rollout.
     preferred = '{"top_k": 2, "presence_penalty": 2.0, "ignore_eos": true}'
     flags = {"preferred_sampling_params": preferred, "max_running_requests": 32, "random_seed": 0}

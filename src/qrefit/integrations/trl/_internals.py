@@ -8,7 +8,6 @@ from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 from unittest import mock
 
-import aiohttp
 import numpy as np
 import torch
 import trl
@@ -149,6 +148,8 @@ class _RolloutLoop(async_grpo_trainer.AsyncRolloutLoop):
         self._server, self._sampling = server, settings.async_sampling(self.config, self.eos_token_ids)
 
     async def generate_one_turn(self, prompt_ids: list[int]) -> Any:
+        import aiohttp  # TRL needs it only for this trainer.
+
         server, width = self._server, self.num_sampler_logprobs
         body = server.request(self._sampling, width) | {"input_ids": prompt_ids}
 
