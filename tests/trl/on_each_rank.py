@@ -9,7 +9,7 @@ from unittest import mock
 import torch
 import torch.distributed as dist
 from accelerate import DistributedType
-from accelerate.state import AcceleratorState
+from accelerate.state import AcceleratorState, PartialState
 from torch.distributed.tensor import DTensor
 
 import qrefit
@@ -28,6 +28,7 @@ def fsdp_on_a_cpu():
         initialize(state, *arguments, fsdp_plugin=fsdp_plugin, **keywords)
         if fsdp_plugin is not None:
             state.distributed_type, state.fsdp_plugin = DistributedType.FSDP, fsdp_plugin
+            PartialState._shared_state["distributed_type"] = DistributedType.FSDP
             fsdp_plugin.set_mixed_precision(state.mixed_precision)
 
     with mock.patch.object(AcceleratorState, "__init__", with_fsdp):
@@ -62,6 +63,7 @@ def assert_serves_the_whole_model(trainer, engine, version):
 
 
 def assert_sharded(trainer):
+    assert trainer.accelerator.is_fsdp2
     weight = trainer.model.model.layers[0].mlp.experts.down_proj
     assert isinstance(weight, DTensor) and weight.to_local().numel() * 2 == weight.numel()
 
@@ -78,6 +80,18 @@ def fsdp2(folder, url, output):
 def fsdp2_embedded(folder, _, output):
     engine = qrefit.EmbeddedEngine(folder, qrefit.Recipe(moe="mxfp4", activations=False))
     assert_sharded(three_steps(folder, engine, output, gradient_accumulation_steps=2, **FSDP2))
+
+
+def fsdp2_nvfp4(folder, _, output):
+    """Its activation scales are an entry of the state that is no parameter, which Accelerate loads and saves."""
+    engine = qrefit.EmbeddedEngine(folder, qrefit.Recipe(moe="nvfp4"))
+    fsdp = {"fsdp": True, "fsdp_config": {"version": 2, "cpu_ram_efficient_loading": True}}
+    args = jobs.config(output, max_steps=2, save_strategy="steps", eval_strategy="steps", eval_steps=1, **fsdp)
+    trainer = jobs.trainer(folder, engine, args, eval_dataset=jobs.chats())
+    trainer.train()
+    assert [(each.version, each.differing) for each in trainer.rollouts] == [(0, []), (1, []), (1, []), (2, [])]
+    assert_sharded(trainer)
+    assert_serves_the_whole_model(trainer, engine, 2)
 
 
 def tools(folder, url, output):

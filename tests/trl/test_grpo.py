@@ -201,6 +201,32 @@ def test_turns_after_a_tool_call_come_from_the_engine_too(folder, server, tmp_pa
     assert jobs.logged(trainer, "qrefit/k3")[0] < jobs.K3_WITH_QAT
 
 
+@pytest.mark.filterwarnings("ignore:You are using `rollout_func`")
+def test_a_rollout_func_of_ones_own_finds_the_engine_refitted(folder, server, tmp_path):
+    versions = []
+
+    def rollout(prompts, trainer):
+        sampling = {"max_new_tokens": 4, "top_k": -1, "presence_penalty": 0}
+        replies = [
+            each["meta_info"] for each in server.generate(input_ids=[[5, 6]] * 8, sampling_params=sampling).json()
+        ]
+        versions.append(replies[0]["weight_version"])
+        logprobs, tokens = ([[each[i] for each in reply["output_token_logprobs"]] for reply in replies] for i in (0, 1))
+        return {"prompt_ids": [[5, 6]] * 8, "completion_ids": tokens, "logprobs": logprobs}
+
+    trainer = jobs.trainer(folder, server.url, jobs.config(tmp_path, max_steps=2), rollout_func=rollout)
+    trainer.train()
+    assert versions == ["0", "1"] and max(jobs.logged(trainer, "qrefit/k3")) < jobs.K3_WITH_QAT
+
+
+def test_training_sends_weights_that_changed_since_an_evaluation(folder, server, tmp_path):
+    trainer = jobs.trainer(folder, server.url, jobs.config(tmp_path), eval_dataset=jobs.chats())
+    trainer.evaluate()
+    trainer.model.lm_head.weight.data /= 2
+    trainer.train()
+    assert trainer.rollouts[-1].differing == []
+
+
 def test_the_check_stops_a_model_that_the_engine_does_not_compute(folder, server, tmp_path):
     args = jobs.config(tmp_path, model_init_kwargs={"hidden_act": "relu"})
     trainer = jobs.trainer(folder, server.url, args, check=True)

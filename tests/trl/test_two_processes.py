@@ -15,6 +15,7 @@ from tests.ports import free_port
     [
         ["ddp", "fsdp2"],
         pytest.param(["tools", "fsdp2_embedded"], marks=pytest.mark.sweep),
+        pytest.param(["fsdp2_nvfp4"], marks=pytest.mark.sweep),
         pytest.param(["fsdp2_async"], marks=pytest.mark.sweep),
     ],
     ids="+".join,
