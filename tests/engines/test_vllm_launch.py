@@ -1,11 +1,13 @@
 """What `launch_args` makes of a recipe, and what it refuses before vLLM loads anything."""
 
 import json
+import sys
 
 import pytest
 
 import qrefit
 from qrefit import Recipe, RecipeError
+from qrefit.engines._vllm import register
 from qrefit.engines._vllm.settings import Settings
 from qrefit.engines.vllm import launch_args
 from tests.tiny_models import tiny_model
@@ -86,3 +88,10 @@ def test_workers_read_the_folder_that_a_link_led_to_and_serve_it_under_the_link_
     (link := folder / "latest").symlink_to(folder)
     arguments = launch_args(link, MIXED)
     assert (arguments["model"], arguments["served_model_name"]) == (str(folder.resolve()), [str(link)])
+
+
+def test_the_plugin_lets_a_release_start_that_it_cannot_refit(monkeypatch, caplog):
+    monkeypatch.setattr("qrefit.engines._vllm.require_vllm", lambda: "0.8.5")
+    monkeypatch.setitem(sys.modules, "vllm.distributed.weight_transfer.factory", None)
+    register()
+    assert "vLLM 0.8.5 lacks something" in caplog.text and "weight_transfer" in caplog.text

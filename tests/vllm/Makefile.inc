@@ -1,12 +1,19 @@
 # Real vLLM on the CPU, in an environment of its own.
-.PHONY: test-vllm test-vllm-sweeps
+.PHONY: test-vllm test-vllm-sweeps test-vllm-0.24
 
 test-vllm: .venv-vllm/.installed
 	.venv-vllm/bin/python -m pytest tests/vllm -m "not sweep"
 
-test-sweeps: test-vllm-sweeps
+test-sweeps: test-vllm-sweeps test-vllm-0.24
 test-vllm-sweeps: .venv-vllm/.installed
 	.venv-vllm/bin/python -m pytest tests/vllm -m sweep
+
+# The release that verl pins, ahead of the other on the path. Its replies name no versions, and it has no reload modes.
+OLD_VLLM = .venv-vllm/share/vllm-0.24.0
+OLD_VLLM_TESTS = test_targets or test_the_contract or test_refits_equal_cold_loads and not own_reloads or block_fp8 or load_time
+test-vllm-0.24: .venv-vllm/.installed
+	test -d $(OLD_VLLM) || .venv-vllm/bin/python -m pip install --quiet --no-compile --no-deps --target $(OLD_VLLM) vllm==0.24.0
+	PYTHONPATH=$(OLD_VLLM) .venv-vllm/bin/python -m pytest tests/vllm -k "$(OLD_VLLM_TESTS)"
 
 .venv-vllm/.installed: pyproject.toml tests/vllm/env/setup.sh $(wildcard tests/vllm/env/*.txt)
 	tests/vllm/env/setup.sh .venv-vllm

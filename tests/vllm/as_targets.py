@@ -24,11 +24,11 @@ from qrefit.engines.vllm import Middleware, launch_args
 from tests import contract
 from tests.ports import free_port
 from tests.vllm.in_process import SMALL
-from tests.vllm.servers import KEY
+from tests.vllm.servers import IS_OLD, KERNELS, KEY
 
 RECIPE = qrefit.Recipe("mxfp8")
 PROMPT = {"prompt_token_ids": [5]}
-QUICK = SMALL | {"kernel_config": {"enable_jit_warmup": False}, "enable_sleep_mode": True}
+QUICK = SMALL | {"kernel_config": KERNELS, "enable_sleep_mode": True}
 
 
 def greedy(tokens=1):
@@ -82,7 +82,8 @@ def dummy_weights_and_sleep(folders, stock, bare, in_process):
         link.sync(b, version=7)
         assert llm.llm_engine.is_sleeping()
         llm.wake_up(["kv_cache"])
-        assert generate(llm) == stock[1] and link.verify(b) == [] and llm.get_weight_version() == "7"
+        assert generate(llm) == stock[1] and link.verify(b) == []
+        assert IS_OLD or llm.get_weight_version() == "7"
 
         with qrefit.connect(llm, staged=True) as staged:
             staged.sync(a)
@@ -90,8 +91,9 @@ def dummy_weights_and_sleep(folders, stock, bare, in_process):
             llm.wake_up()
             assert generate(llm) == stock[0]
 
-        scores = link._replicas[0].call(Score(prompts=[[5, stock[0][0][0]]], steps=0, seconds=300))["scores"]
-        assert scores[0][0][0] == pytest.approx(stock[0][0], abs=0.02)
+        if not IS_OLD:  # Its random sampling does not run under Triton's interpreter.
+            scores = link._replicas[0].call(Score(prompts=[[5, stock[0][0][0]]], steps=0, seconds=300))["scores"]
+            assert scores[0][0][0] == pytest.approx(stock[0][0], abs=0.02)
         with pytest.raises(qrefit.SyncError, match="cannot sync in the background"):
             link.sync_async(b)
         llm.sleep(level=0)
@@ -137,6 +139,28 @@ def offline_stock(folder):
         llm.llm_engine.engine_core.shutdown()
 
 
+def under_an_external_launcher(folders, stock):
+    """As TRL starts it."""
+    place = {"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": "1", "MASTER_ADDR": "127.0.0.1"}
+    os.environ.update(place, MASTER_PORT=str(free_port()))
+    with offline(folders[0], in_process=True, distributed_executor_backend="external_launcher") as llm:
+        with qrefit.connect(llm) as link:
+            link.sync(weights_of(folders)[1])
+        assert generate(llm) == stock[1]
+
+
+def without_a_method(folder, name):
+    delattr(vllm.LLMEngine, name)
+    vllm.LLM(**launch_args(folder, RECIPE, **QUICK))
+
+
+class Extension:
+    """A framework's own addition to vLLM's worker."""
+
+    def own_call(self):
+        return "answered"
+
+
 async def last_output(engine, tokens=1, began=None, **options):
     async for output in engine.generate(PROMPT, greedy(tokens), uuid.uuid4().hex, **options):
         last = output
@@ -179,7 +203,8 @@ def with_async_engine(scenario, folder, arguments, *args):
 
 
 async def a_framework_s_steps(engine, folders, stock):
-    """The engine has started on dummy weights."""
+    """The engine has started on dummy weights, with the `Extension`."""
+    assert await engine.collective_rpc("own_call") == ["answered"]
     (a, b), apart = weights_of(folders), asyncio.to_thread
     with pytest.raises(qrefit.EngineBlocked, match="dummy weights"):
         await last_output(engine)
@@ -212,7 +237,9 @@ async def a_framework_s_steps(engine, folders, stock):
     await apart(continuing.sync, a, version=9)
     assert await engine.is_paused() and not request.done()
     await engine.resume_generation()
-    assert [span.version for span in (await request).outputs[0].weight_versions] == ["2", "9"]
+    sampled = (await request).outputs[0]
+    assert sampled.finish_reason == "length"
+    assert IS_OLD or [span.version for span in sampled.weight_versions] == ["2", "9"]
 
     # A sync outlasts the user's resume.
     loop, resumes = asyncio.get_running_loop(), []

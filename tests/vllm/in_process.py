@@ -24,6 +24,7 @@ from qrefit.engines._vllm.internals.kernels import prepare_environment
 from qrefit.engines._vllm.launch import engine_args
 from tests import contract
 from tests.vllm import gpu_claims
+from tests.vllm.servers import KERNELS
 
 SMALL = {"skip_tokenizer_init": True, "enforce_eager": True, "max_model_len": 64, "max_num_seqs": 4}
 SMALL |= {"max_num_batched_tokens": 64, "kv_cache_memory_bytes": 1_000_000, "block_size": 16}
@@ -32,7 +33,7 @@ MODELS |= {"gpt_oss": "GptOss"}
 
 
 def _import_all():
-    for name in ("v1.worker.cpu_worker", "entrypoints.launchers.api_server.entry", "v1.engine.async_llm"):
+    for name in ("v1.worker.cpu_worker", "entrypoints.cli.serve", "v1.engine.async_llm"):
         importlib.import_module(f"vllm.{name}")
     for file, family in MODELS.items():  # Or else vLLM starts an interpreter to inspect each.
         name = f"{family}ForCausalLM"
@@ -135,6 +136,14 @@ def fp8_after_a_sync(folders, recipe, major, environment):
     )
 
 
+def on_hopper(folders, recipe, arguments):
+    """The kernels, the link's `activations`, and what `verify` finds after a sync."""
+    worker, engine = start_ours(folders[0], recipe, arguments, False, lambda: gpu_claims.claim_generation(9))
+    with qrefit.connect(engine) as link:
+        link.sync(Checkpoint(folders[1]))
+        return kernels(worker), link.recipe.activations, link.verify(Checkpoint(folders[1]))
+
+
 def start_past_the_arguments(folder, arguments, environment):
     """As if `arguments` had reached vLLM in some way that qrefit does not see."""
     start(arguments | engine_args(folder, qrefit.Recipe(), {}), False, lambda: os.environ.update(environment))
@@ -159,7 +168,7 @@ def check_contract(folders, recipe, cold):
 def stock_generation(saved, prompt, tokens):
     """Greedy tokens and their log-probabilities from a `vllm.LLM` with no trace of qrefit."""
     os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
-    engine = vllm.LLM(str(saved), **SMALL, kernel_config={"enable_jit_warmup": False})
+    engine = vllm.LLM(str(saved), **SMALL, kernel_config=KERNELS)
     greedy = vllm.SamplingParams(temperature=0, max_tokens=tokens, logprobs=0, detokenize=False)
     output = engine.generate({"prompt_token_ids": prompt}, greedy, use_tqdm=False)[0].outputs[0]
     return [(token, step[token].logprob) for token, step in zip(output.token_ids, output.logprobs, strict=True)]

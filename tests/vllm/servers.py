@@ -1,6 +1,8 @@
 """Real `qrefit serve --engine vllm` servers on loopback."""
 
 import contextlib
+import importlib.metadata
+import json
 import os
 import signal
 import time
@@ -13,7 +15,9 @@ from tests.vllm import forks
 
 KEY = "the-key"
 PROMPT = list(range(3, 23))  # Longer than a block, so that the prefix cache has something to keep.
-FLAGS = ["--api-key", KEY, "--enable-scale-out", "--kernel-config", '{"enable_jit_warmup": false}']
+IS_OLD = importlib.metadata.version("vllm").startswith("0.24.")  # The release that verl pins.
+KERNELS = {} if IS_OLD else {"enable_jit_warmup": False}
+FLAGS = ["--api-key", KEY, "--kernel-config", json.dumps(KERNELS), *([] if IS_OLD else ["--enable-scale-out"])]
 
 
 class Server:
@@ -46,7 +50,7 @@ class Server:
         body = {"token_ids": prompt, "sampling_params": sampling, "return_weight_versions": True}
         headers = {"Authorization": f"Bearer {KEY}"}
         reply = requests.post(f"{self.url}/inference/v1/generate", json=body, headers=headers, timeout=300)
-        if reply.status_code == 503:
+        if reply.status_code == (400 if IS_OLD else 503) and "refuses to generate" in reply.text:
             raise qrefit.EngineBlocked(reply.text)
         assert reply.ok, reply.text + (self.folder / "log").read_text()[-9000:]
         return reply.json()["choices"][0]

@@ -6,6 +6,7 @@ import pytest
 
 from qrefit import Recipe, RecipeError
 from tests.vllm.forks import run
+from tests.vllm.servers import IS_OLD
 
 MIXED = Recipe("mxfp8", "mxfp4")
 
@@ -40,8 +41,8 @@ CASES = {
 
 
 def differing(state, reference):
-    """vLLM loads INT4's `weight_shape`, and never reads it. No sync sends it."""
-    names = (name for name in state | reference if not name.endswith("weight_shape"))
+    """vLLM loads INT4's `weight_shape`, and never reads it. No sync sends it. A workspace starts uninitialized."""
+    names = (name for name in state | reference if not name.endswith(("weight_shape", "_workspace_buffer")))
     return sorted(name for name in names if state.get(name) != reference.get(name))
 
 
@@ -62,6 +63,18 @@ def test_refits_equal_cold_loads_and_vllms_own_reloads(case, checkpoints, tmp_pa
     assert against_b and not against_a
 
 
+@pytest.mark.skipif(not IS_OLD, reason="the test above covers it, with reload modes that 0.24 does not have")
+@pytest.mark.parametrize("name", ["mixed-default", "nvfp4", "fp8", "latent-bf16", "latent-fp8"])
+def test_refits_equal_cold_loads(name, checkpoints, tmp_path):
+    case = CASES[name]
+    folders, backends = checkpoints(case.family), {"linear_backend": case.linear, "moe_backend": case.moe}
+    saved = run("in_process.export", folders, case.recipe, tmp_path)
+    cold_a, cold_b = (run("in_process.stock", each, backends)[1] for each in saved)
+    states, moved, (against_a, against_b) = run("in_process.refit", folders, case.recipe, backends)
+    assert [differing(*pair) for pair in zip(states, (cold_a, cold_b, cold_a), strict=True)] == [[], [], []]
+    assert against_b and not against_a and not moved
+
+
 def test_the_contract(checkpoints):
     folders = checkpoints("qwen3_moe")
     run("in_process.check_contract", folders, MIXED, [run("in_process.cold_hashes", each, MIXED) for each in folders])
@@ -75,10 +88,10 @@ def test_other_tensors_that_derive_from_weights_are_refused_since_they_would_go_
 @pytest.mark.parametrize(
     ("recipe", "dialect"),
     [
-        (MIXED, "compressed-tensors"),
+        pytest.param(MIXED, "compressed-tensors", marks=pytest.mark.sweep),
         (Recipe("nvfp4", "nvfp4"), "modelopt"),
-        (Recipe("int4", "int4"), "compressed-tensors"),
-        (Recipe("fp8", "fp8", scale_rule="round_up"), "native"),
+        pytest.param(Recipe("int4", "int4"), "compressed-tensors", marks=pytest.mark.sweep),
+        pytest.param(Recipe("fp8", "fp8", scale_rule="round_up"), "native", marks=pytest.mark.sweep),
     ],
     ids=["mixed", "nvfp4", "int4", "fp8"],
 )
@@ -92,6 +105,7 @@ def test_a_quantized_checkpoint_loads_as_its_source_does_and_is_refitted(checkpo
     assert [differing(*pair) for pair in zip(states, expected, strict=True)] == [[], [], []] and not moved
 
 
+@pytest.mark.sweep
 def test_an_fp8_checkpoint_is_a_source_for_other_formats_but_not_for_another_rule(checkpoints, tmp_path):
     folders = checkpoints("qwen3_moe")
     [saved] = run("in_process.export", folders[:1], Recipe("fp8", "fp8"), tmp_path)

@@ -126,6 +126,18 @@ def test_two_ranks(folders, weights, stock, tmp_path):
     assert logprobs == pytest.approx([logprob for _, logprob in stock[1]], abs=0.02)  # Sums come in another order.
 
 
+@pytest.mark.sweep
+def test_a_server_with_two_replicas_is_blocked_on_dummy_weights(folders, weights, stock, tmp_path):
+    options = ["--linear", "mxfp8", "--data-parallel-size=2", "--load-format=dummy"]
+    with servers.running(folders[0], options, tmp_path) as server, qrefit.connect(server.url, api_key=KEY) as link:
+        assert requests.get(f"{server.url}/health_weights", timeout=60).status_code == 503
+        with pytest.raises(qrefit.EngineBlocked, match="dummy weights"):
+            server.choice()
+        link.sync(weights[1])
+        assert len(link._census()) == 2 and link.verify(weights[1]) == []
+        assert generated(server.choice()) == stock[1]
+
+
 @pytest.mark.parametrize("key", [None, "another"])
 def test_the_route_needs_the_key(server, key):
     with pytest.raises(qrefit.SyncError, match="refused the key"):

@@ -22,6 +22,21 @@ def test_block_fp8_is_not_requantized(checkpoints, major, rule, on_deep_gemm):
     assert exact and (DEEP_GEMM in kernels) == on_deep_gemm and served == recipe
 
 
+@pytest.mark.parametrize(
+    ("linear", "moe", "backend", "expected"),
+    [
+        (None, "mxfp4", "flashinfer_cutlass", {"FlashInferExperts"}),
+        pytest.param("mxfp8", "mxfp4", "auto", {"MarlinMxfp8LinearKernel", "MarlinExperts"}, marks=pytest.mark.sweep),
+        pytest.param("mxfp4", "mxfp8", "auto", {"MarlinMxFp4LinearKernel", "MarlinExperts"}, marks=pytest.mark.sweep),
+        pytest.param("nvfp4", "nvfp4", "auto", {"MarlinNvFp4LinearKernel", "MarlinExperts"}, marks=pytest.mark.sweep),
+    ],
+)
+def test_the_link_says_that_hopper_s_kernels_leave_activations_alone(checkpoints, linear, moe, backend, expected):
+    arguments = checkpoints("qwen3_moe"), Recipe(linear, moe), {"moe_backend": backend}
+    kernels, activations, differing = run("in_process.on_hopper", *arguments)
+    assert expected <= kernels and activations is False and differing == []
+
+
 def test_a_variable_that_asks_for_requantization_is_refused(checkpoints):
     arguments = checkpoints("qwen3_moe"), Recipe("fp8", "fp8"), HOPPER, {"VLLM_USE_DEEP_GEMM_E8M0": "1"}
     with pytest.raises(RecipeError, match="VLLM_USE_DEEP_GEMM_E8M0=0, or use scale_rule='round_up'"):

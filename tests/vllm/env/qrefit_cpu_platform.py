@@ -25,7 +25,7 @@ class PlainCpu(CpuPlatform):
     @classmethod
     def get_attn_backend_cls(cls, selected_backend, attn_selector_config, **options):
         if attn_selector_config.use_mla:  # It can be built, but not run.
-            return super().get_attn_backend_cls(selected_backend, attn_selector_config, **options)
+            return getattr(AttentionBackendEnum, "CPU_MLA", AttentionBackendEnum.TRITON_MLA).get_path()
         return AttentionBackendEnum.TRITON_ATTN.get_path()
 
     @classmethod
@@ -50,3 +50,5 @@ class PlainCpu(CpuPlatform):
         vllm_config.parallel_config.distributed_executor_backend = executor
         os.environ["VLLM_WORKER_MULTIPROC_METHOD"] = "fork"
         vllm_config.compilation_config.custom_ops = ["none"]
+        if not hasattr(CpuPlatform, "register_triton_kernel_overrides"):  # vLLM 0.24 does not call it.
+            cls.register_triton_kernel_overrides()

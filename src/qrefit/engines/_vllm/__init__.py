@@ -5,10 +5,11 @@ private names is in `internals`.
 """
 
 import importlib.metadata
+import logging
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from qrefit._errors import QrefitError
 
@@ -17,8 +18,9 @@ if TYPE_CHECKING:
 
 # The name of the plugin, of its model loader and of its weight-transfer engine.
 NAME = "qrefit"
+LOGGER = "vllm.qrefit"  # vLLM shows only the lines of its own loggers.
 # The releases that the tests have passed on, newest first.
-TESTED = ("0.35.0",)
+TESTED = ("0.35.0", "0.24.0")
 
 
 def require_vllm() -> str:
@@ -43,17 +45,21 @@ def naming_what_is_missing() -> Iterator[None]:
 def warn_if_untested() -> None:
     if (installed := require_vllm()) not in TESTED:
         warnings.warn(
-            f"qrefit is not tested with vLLM {installed}. The engine will not start if it lacks something that qrefit "
-            "needs. Run `qrefit selftest --engine vllm` once, and `link.check` after the first sync.",
+            f"qrefit is not tested with vLLM {installed}. An error will name whatever it lacks. "
+            "Run `qrefit selftest --engine vllm` once, and `link.check` after the first sync.",
             stacklevel=2,
         )
 
 
 def register() -> None:
-    """vLLM's entry point."""
-    from qrefit.engines._vllm.internals import plugin
+    """vLLM's entry point. It runs in stock engines too, which must start even in a release that qrefit cannot refit."""
+    try:
+        with naming_what_is_missing():
+            from qrefit.engines._vllm.internals import plugin
 
-    plugin.install()
+            plugin.install()
+    except QrefitError as error:
+        logging.getLogger(LOGGER).warning("qrefit cannot refit this engine. %s", error)
 
 
 def serve(model: str, recipe: "Recipe | None", flags: Sequence[str]) -> None:
@@ -63,3 +69,12 @@ def serve(model: str, recipe: "Recipe | None", flags: Sequence[str]) -> None:
         from qrefit.engines._vllm.internals import command_line
 
     command_line.serve(model, recipe, flags)
+
+
+def parse_flags(flags: Sequence[str]) -> dict[str, Any]:
+    """The keywords of `vllm.LLM` that these flags set, and no defaults."""
+    require_vllm()
+    with naming_what_is_missing():
+        from qrefit.engines._vllm.internals import command_line
+
+    return command_line.parse_flags(flags)

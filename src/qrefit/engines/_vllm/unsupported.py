@@ -54,7 +54,7 @@ _FEATURES = (
 )
 # Variables that must keep their defaults: the default, where it is not false, and why.
 _VARIABLES = {
-    "VLLM_SERVER_DEV_MODE": (None, "it adds routes that can resume the engine in mid-sync"),
+    "VLLM_SERVER_DEV_MODE": (None, "it adds routes that reach the workers past the coordinator"),
     "VLLM_USE_RUST_FRONTEND": (None, _ONE_FRONT),
     "VLLM_DP_SIZE": (1, _ONE_FRONT),
     "VLLM_MODEL_REDIRECT_PATH": (None, _CONFIG),

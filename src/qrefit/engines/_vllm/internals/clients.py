@@ -153,7 +153,8 @@ class SyncClient(_Base):
             self._holds = False
 
     def score(self, prompts: list[list[int]], steps: int, seconds: float) -> Scores:
-        engine, deadline, outputs = self._engine, time.monotonic() + seconds, {}
+        engine, deadline = self._engine, time.monotonic() + seconds
+        outputs: dict[str, Any] = {}
         if engine.is_sleeping():
             raise SyncError("The engine sleeps. Wake all of it first.")
         names = [uuid.uuid4().hex for _ in prompts]

@@ -16,7 +16,7 @@ from vllm.v1.engine.llm_engine import LLMEngine
 from qrefit._errors import EngineBlocked
 from qrefit._transaction.journal import Journal
 from qrefit._transaction.supervisor import Supervisor
-from qrefit.engines._vllm import NAME
+from qrefit.engines._vllm import LOGGER, NAME
 from qrefit.engines._vllm.front import DUMMY, Front
 from qrefit.engines._vllm.internals import kernels
 from qrefit.engines._vllm.internals.clients import AsyncClient, SyncClient
@@ -26,7 +26,6 @@ from qrefit.engines._vllm.unsupported import refuse_configuration, refuse_enviro
 
 Proceed = Callable[..., Any]  # The engine's own method.
 
-_LOGGER = "vllm.qrefit"  # vLLM shows only the lines of its own loggers.
 _WEIGHTS, _CACHE = "weights", "kv_cache"
 _WIPING_LEVEL = 2  # At the level below, vLLM keeps the weights on the host.
 _TITLE = "VLLM::"  # How the titles of vLLM's processes start.
@@ -64,7 +63,7 @@ class _AsyncHooks:
         config = engine.vllm_config
         self._client = AsyncClient(engine)
         blocked, spread = _blocked_at_start(config), config.parallel_config.nnodes > 1
-        self.front = Front(self._client, Journal(_LOGGER, metrics=True), blocked=blocked, spread=spread)
+        self.front = Front(self._client, Journal(LOGGER, metrics=True), blocked=blocked, spread=spread)
         self._asleep: set[str] = set()
 
     async def add_request(self, proceed: Proceed, *args: Any, **kwargs: Any) -> Any:
@@ -133,7 +132,7 @@ class _OfflineHooks:
         is_local = has_executor and parallel.distributed_executor_backend in ("uni", "external_launcher")
         supervisor = None if is_local else Supervisor(title=_TITLE, spread=parallel.nnodes > 1)
         blocked = _blocked_at_start(config)
-        self.front = OfflineFront(self._client, Journal(_LOGGER), blocked=blocked, supervisor=supervisor)
+        self.front = OfflineFront(self._client, Journal(LOGGER), blocked=blocked, supervisor=supervisor)
         self._asleep: set[str] = set()
 
     def add_request(self, proceed: Proceed, *args: Any, **kwargs: Any) -> Any:

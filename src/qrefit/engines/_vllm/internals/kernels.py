@@ -67,7 +67,9 @@ def _rounding(module: nn.Module, recipe: Recipe) -> tuple[str, Rounding] | None:
     setting, kernel = ("moe", experts.__name__) if experts else ("linear", type(dense).__name__)
     if "Humming" in kernel or (format := getattr(recipe, setting)) is None:
         return None
-    if re.search("Marlin|W4A16|EmulationMxfp8Linear", kernel):
+    # One class of experts may run with or without rounding, and then its configuration tells.
+    takes_wide = getattr(getattr(method, "moe_quant_config", None), "quant_dtype", "unknown") is None
+    if takes_wide or re.search("Marlin|W4A16|EmulationMxfp8Linear", kernel):
         return setting, False
     if format == "fp8" and recipe._rule(format) == "round_up":
         powers = deep_gemm.is_deep_gemm_e8m0_used() and re.search("(?i)DeepGemm|TritonExperts", kernel)
