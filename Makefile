@@ -5,7 +5,7 @@ BIN := $(CURDIR)/$(VENV)/bin
 # The release that the tests are run with. It is pinned only where no GPU has a say in the choice.
 CPU_TORCH := torch==2.13.0
 
-.PHONY: demo test test-quick lint test-unit test-pretrained test-wheel test-sweeps
+.PHONY: demo test test-quick lint test-unit test-pretrained test-wheel test-floors test-sweeps
 
 demo: $(VENV)/.installed
 	"$(BIN)/qrefit" demo $(ARGS)
@@ -35,11 +35,20 @@ test-pretrained: $(VENV)/.installed-test
 	"$(BIN)/python" -m pytest -m "pretrained and not sweep" $(ARGS)
 
 # Too long for every change. Run them before a release, and after a change to a guard, the check or a deadline.
-test-sweeps: $(VENV)/.installed-test .venv-sglang-1.0.1/.installed .venv-sglang-0.5.12/.installed
+test-sweeps: test-floors $(VENV)/.installed-test .venv-sglang-1.0.1/.installed .venv-sglang-0.5.12/.installed
 	"$(BIN)/python" -m pytest -m sweep $(ARGS)
 	"$(BIN)/python" -m tests.families
 	.venv-sglang-1.0.1/bin/python -m pytest tests/sglang -m sweep $(ARGS)
 	.venv-sglang-0.5.12/bin/python -m pytest tests/sglang -m sweep $(ARGS)
+
+# The quick tests, and those of QAT and the commands, with the oldest release of each dependency but PyTorch.
+FLOORS = $(shell sed -n '/^dependencies/,/^]/s/^ *"\(.*\)>=\(.*\)",/\1==\2/p' pyproject.toml | grep -v '^torch=')
+
+test-floors: $(VENV)/.installed-test
+	rm -rf $(VENV)/share/floors
+	"$(BIN)/python" -m pip install --quiet --no-compile --no-warn-conflicts --target $(VENV)/share/floors $(FLOORS)
+	PYTHONPATH="$(CURDIR)/$(VENV)/share/floors" "$(BIN)/python" -m pytest -q -m "not pretrained and not sweep" \
+		$(addprefix tests/,$(QUICK) qat cli) $(ARGS)
 
 # Builds a wheel, installs it outside the checkout, and runs the demo from there.
 test-wheel: $(VENV)/.installed-test
