@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import functools
 import tempfile
 import uuid
 from concurrent.futures import ThreadPoolExecutor
@@ -111,6 +112,7 @@ def test_the_rollout_follows_the_actor(job, weights):
     job.train_to(weights[1])
     job.update(7)
     assert job.differing(weights[1]) == [] != job.differing(weights[0])
+    assert job.server.get_update()[0]["gathered"] == 0
     assert job.generate()["global_steps"] == 7 and not torch.equal(job.logprobs(), first)
     url, _ = job.server.get_link_arguments()
     assert requests.get(f"{url}/model_info", timeout=60).json()["weight_version"] == "7"
@@ -134,12 +136,65 @@ def test_a_failed_sync_reaches_every_rank_and_the_next_one_heals(job, weights):
     name = "model.layers.0.self_attn.q_proj.weight"
     job.train_to(weights[1] | {name: weights[1][name] * torch.nan})
     job.server.sleep()
-    leader, follower = (each.exception() for each in job.attempt(lambda actor: actor.instance.update_weights(1)))
+    for future in job.attempt(lambda actor: actor.instance.update_weights(1)):
+        assert isinstance(future.exception(), qrefit.SyncError) and f"{name} holds NaN" in str(future.exception())
+    stream = list((weights[1] | {name: weights[1][name] * torch.nan}).items())
+    gathered = job.attempt(lambda actor: actor.instance.rollout.update_weights(iter(stream)))
+    leader, follower = (each.exception() for each in gathered)
     assert isinstance(leader, qrefit.SyncError) and f"{name} holds NaN" in str(leader)
     assert isinstance(follower, qrefit.SyncError) and f"rank 0. {leader}" in str(follower)
     job.train_to(weights[1])
     job.update(1)
     assert job.differing(weights[1]) == [] and job.generate()["global_steps"] == 1
+
+
+def begin_again(actor, **options):
+    """The next update is a first one."""
+    adapter = actor.instance.rollout
+    adapter._updater.close()
+    adapter._updater = None
+    vars(adapter.config)["custom"] = {"qrefit": options}
+
+
+def test_the_first_update_is_checked_once(job, weights):
+    def check(actor):
+        from qrefit.integrations.verl._updater import run_due_check
+
+        return run_due_check("naive")
+
+    def check_another_model(actor):
+        from transformers.activations import ACT2FN
+
+        experts = [each for each in actor.instance.actor.engine.module.modules() if hasattr(each, "gate_up_proj")]
+        with contextlib.ExitStack() as stack:
+            for each in experts:
+                stack.enter_context(mock.patch.object(each.act_fn, "forward", ACT2FN["relu"].forward))
+            return check(actor)
+
+    for options, expected in (({}, ["check_k3"]), ({"check": False}, [])):
+        job.on_ranks(functools.partial(begin_again, **options))
+        job.update(1)
+        assert [list(each) for each in job.on_ranks(check)] == [expected] * 2 and job.on_ranks(check) == [{}, {}]
+    job.on_ranks(begin_again)
+    job.update(2)
+    assert all("does not compute this model" in str(each.exception()) for each in job.attempt(check_another_model))
+
+
+def test_shards_that_a_link_cannot_read_are_gathered_instead(job, weights):
+    async def update(actor):
+        worker = actor.instance
+        begin_again(actor)
+        policy = worker.actor.engine.get_per_tensor_param()[0].actor
+        unknown = torch.nn.Linear(2, 2)
+        with mock.patch.object(policy, "on_device", lambda: contextlib.nullcontext(unknown)):
+            await worker.update_weights(global_steps=3)
+        reason, policy.why_gathered = policy.why_gathered, None
+        return reason
+
+    job.train_to(weights[1])
+    job.server.sleep()
+    assert all(job.on_ranks(update))
+    assert job.server.get_update()[0]["gathered"] == 1 and job.differing(weights[1]) == []
 
 
 def test_a_checkpoint_engines_stream_with_one_buffer(job, weights):
@@ -163,12 +218,8 @@ def test_a_checkpoint_engines_stream_with_one_buffer(job, weights):
     assert job.generate()["global_steps"] == 2 and job.differing(new) == []
 
 
-@pytest.mark.parametrize(
-    ("keywords", "reason"),
-    [({"wire_format": "delta_flush"}, "complete sequence of buckets"), ({"peft_config": {"r": 8}}, "lora.merge=true")],
-)
-def test_deltas_and_adapters_are_refused(job, weights, keywords, reason):
-    new = weights[1]
+def test_verls_own_deltas_are_refused(job, weights):
+    new, keywords, reason = weights[1], {"wire_format": "delta_flush"}, "complete sequence of buckets"
     for future in job.attempt(lambda actor: actor.instance.rollout.update_weights(iter(new.items()), **keywords)):
         assert isinstance(future.exception(), qrefit.RecipeError) and reason in str(future.exception())
     assert job.differing(weights[0]) == []

@@ -64,9 +64,9 @@ def test_loading_the_plugin_imports_nothing_heavy():
         (["rollout.quantization=awq"], "'awq', which is no format"),
         (["rollout.custom.qrefit.transport=shm"], "leaves the rollout to verl"),
         ([BLOCK, "rollout.custom.qrefit.transprt=shm"], "Did you mean `transport`"),
-        ([BLOCK, "model.lora_rank=8"], "lora.merge=true"),
+        ([BLOCK, "model.lora_rank=8", "rollout.checkpoint_engine.backend=qrefit"], "lora.merge=true"),
+        ([BLOCK, "rollout.custom.qrefit.check=always"], "Give true or false"),
         ([BLOCK, "rollout.checkpoint_engine.backend=delta_sharded"], "complete sequence of buckets"),
-        ([BLOCK, "rollout.disaggregation.enabled=true"], "prefill and decode"),
     ],
 )
 def test_refusals(configured, overrides, reason):
@@ -75,8 +75,8 @@ def test_refusals(configured, overrides, reason):
 
 
 def test_merged_lora_is_accepted(configured):
-    adapter = adapter_of(configured(BLOCK, "model.lora_rank=8", "model.lora.merge=true"))
-    assert adapter._recipe == qrefit.Recipe("fp8", "fp8", ["o_proj"])
+    merged = ["model.lora_rank=8", "model.lora.merge=true", "rollout.checkpoint_engine.backend=qrefit"]
+    assert recipe_of(adapter_of(configured(BLOCK, *merged)).config) == qrefit.Recipe("fp8", "fp8", ["o_proj"])
 
 
 def test_link_options(configured):

@@ -10,11 +10,8 @@ import torch
 import torch.distributed as dist
 
 
-def configuration(model, *overrides):
-    """`actor_rollout_ref` of verl's PPO trainer. An override is relative to it, and may add a key."""
-    from hydra import compose, initialize_config_dir
-    from omegaconf import OmegaConf
-
+def settings(model, *overrides):
+    """Hydra's arguments for `actor_rollout_ref`. An override is relative to it, and may add a key."""
     on_cpu = [
         f"model.path={model}",
         "model.load_tokenizer=false",
@@ -27,9 +24,17 @@ def configuration(model, *overrides):
         "rollout.name=sglang",
         "rollout.log_prob_micro_batch_size_per_gpu=1",
     ]
+    return [f"++actor_rollout_ref.{each}" for each in (*on_cpu, *overrides)]
+
+
+def configuration(model, *overrides):
+    """That section of verl's PPO trainer."""
+    from hydra import compose, initialize_config_dir
+    from omegaconf import OmegaConf
+
     folder = Path(importlib.util.find_spec("verl").origin).parent / "trainer" / "config"
     with initialize_config_dir(str(folder), version_base=None):
-        config = compose("ppo_trainer", [f"++actor_rollout_ref.{each}" for each in (*on_cpu, *overrides)])
+        config = compose("ppo_trainer", settings(model, *overrides))
     OmegaConf.resolve(config)
     return config.actor_rollout_ref
 
@@ -65,7 +70,7 @@ def use_cpu():
 
     counters = ["empty_cache", "memory_allocated", "memory_reserved", "max_memory_allocated", "max_memory_reserved"]
     module = SimpleNamespace(**vars(torch.cpu) | dict.fromkeys(counters, nothing))
-    module.mem_get_info, module.get_device_name = lambda *_: (0, 0), lambda: "CPU"
+    module.mem_get_info, module.get_device_name = lambda *_: (0, 0), lambda *_: "CPU"
 
     class Cpu(PlatformCUDA):
         device_name, device_module = "cpu", module
@@ -73,6 +78,9 @@ def use_cpu():
 
         def current_device(self):
             return "cpu"
+
+        def communication_backend_name(self):
+            return "gloo"
 
     set_platform(Cpu())
     # FSDP1 takes it that only a GPU can broadcast.

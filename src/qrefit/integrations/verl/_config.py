@@ -10,13 +10,11 @@ from qrefit._recipe.files import verl_settings
 
 DELTA = (
     "qrefit cannot take verl's delta_flush wire format (checkpoint_engine.backend=delta_sharded): it patches single "
-    "values in place, and rebuilding a quantized layer needs the complete sequence of buckets. Choose another backend."
-)
-LORA = (
-    "qrefit cannot serve LoRA as an adapter: SGLang wraps the layers that a refit rebuilds, and would add the adapter "
-    "after quantization. Set actor_rollout_ref.model.lora.merge=true."
+    "values in place, and rebuilding a quantized layer needs the complete sequence of buckets. Choose the backend "
+    "qrefit, and set rollout.custom.qrefit.delta=true."
 )
 _OPTIONS = ("bucket_bytes", "drain_seconds", "in_flight", "lease_seconds", "on_failure", "rollback_on", "transport")
+_OPTIONS += ("staged", "delta", "image_on", "check")
 _VERL_BUCKET_MEGABYTES = 2048
 
 
@@ -39,8 +37,7 @@ def recipe_of(rollout: Any, actor: Any = None) -> Recipe:
         raise RecipeError(f"In verl's rollout.quantization or qat block: {error}") from None
 
 
-def link_options(rollout: Any) -> dict[str, Any]:
-    """Keywords for `connect`, which checks their values."""
+def _given(rollout: Any) -> Mapping[str, Any]:
     given = (rollout.get("custom") or {}).get("qrefit") or {}
     if not isinstance(given, Mapping):
         raise RecipeError(f"rollout.custom.qrefit is a {type(given).__name__}. Write it as `key: value` lines.")
@@ -49,28 +46,34 @@ def link_options(rollout: Any) -> dict[str, Any]:
             close = difflib.get_close_matches(str(key), _OPTIONS, n=1)
             remedy = f"Did you mean `{close[0]}`?" if close else f"The options are {', '.join(_OPTIONS)}."
             raise RecipeError(f"`{str(key)[:80]}` is no option of rollout.custom.qrefit. {remedy}")
+    return given
+
+
+def link_options(rollout: Any) -> dict[str, Any]:
+    """Keywords for `connect`, which checks their values."""
+    given = {key: value for key, value in _given(rollout).items() if key != "check"}
     megabytes = rollout.checkpoint_engine.update_weights_bucket_megabytes
     bucket_bytes = None if megabytes == _VERL_BUCKET_MEGABYTES else int(megabytes) << 20
     # A failed update ends a verl job, so a copy of the previous weights would never be used.
     return {"on_failure": "block", "bucket_bytes": bucket_bytes, **given}
 
 
+def wants_check(rollout: Any) -> bool | None:
+    """None leaves it to qrefit, which checks where it can."""
+    wanted = _given(rollout).get("check")
+    if not isinstance(wanted, bool | None):
+        raise RecipeError(f"rollout.custom.qrefit.check is {repr(wanted)[:80]}. Give true or false.")
+    return wanted
+
+
 def refuse_unsupported(rollout: Any, *, lora_as_adapter: bool) -> None:
     """What only verl's configuration shows. `launch_args` refuses the rest."""
-    if lora_as_adapter:
-        raise RecipeError(LORA)
+    recipe_of(rollout)
+    wants_check(rollout)
     if rollout.checkpoint_engine.backend == "delta_sharded":
         raise RecipeError(DELTA)
-    given = (rollout.get("engine_kwargs") or {}).get("sglang") or {}
-    sizes = {f"engine_kwargs.sglang.{name}": given.get(name) for name in ("dp_size", "attn_dp_size", "pp_size")}
-    for name, size in (sizes | {"data_parallel_size": rollout.get("data_parallel_size")}).items():
-        if size not in (None, 1):
-            raise RecipeError(
-                "qrefit's adapter for verl cannot refit a rollout with data or pipeline parallelism. "
-                f"Set rollout.{name}=1, and verl starts more replicas instead."
-            )
-    if rollout.disaggregation.enabled:
+    if lora_as_adapter and (rollout.checkpoint_engine.backend != "naive" or rollout.disaggregation.enabled):
         raise RecipeError(
-            "qrefit cannot refit separate prefill and decode servers: a request would span two engines that do not "
-            "commit together. Set rollout.disaggregation.enabled=false."
+            "LoRA can be served as an adapter only by a server that shares the actor's GPUs, and that both prefills "
+            "and decodes. Set actor_rollout_ref.model.lora.merge=true."
         )

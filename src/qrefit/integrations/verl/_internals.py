@@ -3,6 +3,7 @@
 Every verl process imports this, so it imports nothing heavy until a job asks for qrefit.
 """
 
+import asyncio
 import contextlib
 import copy
 import dataclasses
@@ -19,6 +20,7 @@ from qrefit._errors import QrefitError, RecipeError
 from qrefit.integrations.verl._imports import watch
 
 VERSION = "0.9.1"
+BACKEND = "qrefit"  # As a value of `rollout.checkpoint_engine.backend`.
 _ROLLOUT = "verl.workers.rollout"
 _ADAPTER = f"{_ROLLOUT}.sglang_rollout.sglang_rollout"
 _SERVER = f"{_ROLLOUT}.sglang_rollout.async_sglang_server"
@@ -27,6 +29,7 @@ _ENGINE = "sglang.srt.entrypoints.engine"
 _replaced: dict[str, Any] = {}
 _ours: dict[str, str] = {}
 _failures: list[str] = []
+_unlogged: dict[str, float] = {}
 
 
 def asks_for_qrefit(rollout: Any) -> bool:
@@ -54,15 +57,21 @@ def is_new_sglang() -> bool:
 # Where verl is extended.
 
 
-def install(*, adapter: str, server: str, with_qat: str) -> None:
+def install(**parts: str) -> None:
     """Each argument names one of qrefit's parts as `module:name`. It is imported once a job asks for qrefit."""
-    _ours.update(adapter=adapter, server=server, with_qat=with_qat)
+    _ours.update(parts)
     after = {
         f"{_ROLLOUT}.base": _register_adapter,
-        f"{_ROLLOUT}.replica": _register_replica,
+        _SERVER: _extend_replica,
+        "verl.checkpoint_engine.base": _extend_checkpoint_engines,
+        "verl.utils.tracking": _extend_tracking,
         "verl.workers.engine_workers": _extend_worker,
     }
     watch({_ADAPTER: _deferring(_alias_moved_names)}, {name: _deferring(step) for name, step in after.items()})
+
+
+def _our(part: str) -> Any:
+    return pkgutil.resolve_name(_ours[part])
 
 
 def _deferring(step: Callable[..., None]) -> Callable[..., None]:
@@ -85,22 +94,20 @@ def _register_adapter(base: Any) -> None:
 def make_adapter(config: Any, *args: Any, **kwargs: Any) -> Any:
     if not asks_for_qrefit(config):
         return pkgutil.resolve_name(":".join(_replaced["adapter"].rsplit(".", 1)))(config, *args, **kwargs)
-    return pkgutil.resolve_name(_ours["adapter"])(config, *args, **kwargs)
+    return _our("adapter")(config, *args, **kwargs)
 
 
-def _register_replica(replica: Any) -> None:
-    registry = replica.RolloutReplicaRegistry
-    load = registry._registry["sglang"]
-    registry.register("sglang", lambda: functools.partial(_make_replica, load()))
+def _extend_replica(module: Any) -> None:
+    """The replica of separate prefill and decode servers derives from this one."""
+    stock = module.SGLangReplica.__init__
 
+    @functools.wraps(stock)
+    def __init__(replica: Any, *args: Any, **kwargs: Any) -> None:
+        stock(replica, *args, **kwargs)
+        if asks_for_qrefit(replica.config):
+            replica.server_class = module.ray.remote(_our("server"))
 
-def _make_replica(stock: Any, *args: Any, **kwargs: Any) -> Any:
-    replica = stock(*args, **kwargs)
-    if asks_for_qrefit(replica.config):
-        import ray
-
-        replica.server_class = ray.remote(pkgutil.resolve_name(_ours["server"]))
-    return replica
+    module.SGLangReplica.__init__ = __init__
 
 
 def _extend_worker(workers: Any) -> None:
@@ -112,10 +119,68 @@ def _extend_worker(workers: Any) -> None:
     def __init__(worker: Any, *args: Any, **kwargs: Any) -> None:
         stock(worker, *args, **kwargs)
         if asks_for_qrefit(worker.config.get("rollout") or {}):
-            with_qat = pkgutil.resolve_name(_ours["with_qat"])
-            worker.actor_worker_cls = with_qat(worker.actor_worker_cls, worker.config)
+            worker.actor_worker_cls = _our("with_actor")(worker.actor_worker_cls, worker.config)
 
     worker_class.__init__ = __init__
+
+
+def _extend_checkpoint_engines(base: Any) -> None:
+    """verl's manager leads each update from the trainer's own process."""
+
+    class Lazy:
+        def __new__(cls, *args: Any, **kwargs: Any) -> Any:
+            return _our("checkpoint_engine")(*args, **kwargs)
+
+        build_topology = staticmethod(lambda *args: _our("checkpoint_engine").build_topology(*args))
+
+    stock = base.CheckpointEngineManager.update_weights.__wrapped__
+
+    @functools.wraps(stock)
+    async def update_weights(manager: Any, *args: Any, **kwargs: Any) -> Any:
+        replicas = [_fronts(replica) for replica in manager.replicas if asks_for_qrefit(replica.config)]
+        if manager.backend == BACKEND:
+            await _on_actor(manager, "set_replicas", replicas)
+        result = await stock(manager, *args, **kwargs)
+        if replicas:
+            await _conclude_update(manager, [server for replica in replicas for server in replica])
+        return result
+
+    base.CheckpointEngineRegistry.register(BACKEND)(Lazy)
+    base.CheckpointEngineManager.update_weights = base.auto_await(update_weights)
+    # The only way in which verl's manager can call into a rank of the actor.
+    base.CheckpointEngine.run_due_check = staticmethod(lambda backend: _our("run_due_check")(backend))
+
+
+def _fronts(replica: Any) -> list[Any]:
+    """The servers that take requests. Of one engine on several nodes, that is the first."""
+    return list(replica.servers if replica.config.disaggregation.enabled else replica.servers[:1])
+
+
+async def _on_actor(manager: Any, method: str, argument: Any) -> list[Any]:
+    ranks = manager.actor_wg.world_size
+    return await asyncio.gather(*manager.actor_wg.execute_checkpoint_engine([method] * ranks, [argument] * ranks))
+
+
+async def _conclude_update(manager: Any, servers: list[Any]) -> None:
+    metrics, serving = zip(*await asyncio.gather(*(server.get_update.remote() for server in servers)), strict=True)
+    if all(serving):
+        metrics += tuple(await _on_actor(manager, "run_due_check", manager.backend))
+    for key in {key for each in metrics for key in each}:
+        _unlogged[f"qrefit/{key}"] = max(each[key] for each in metrics if key in each)
+
+
+def _extend_tracking(tracking: Any) -> None:
+    """Most of verl's trainers drop what an update returns, so its metrics join those that are logged next."""
+    stock = tracking.Tracking.log
+
+    @functools.wraps(stock)
+    def log(tracker: Any, data: Any, *args: Any, **kwargs: Any) -> None:
+        if _unlogged:
+            data = {**data, **_unlogged}
+            _unlogged.clear()
+        stock(tracker, data, *args, **kwargs)
+
+    tracking.Tracking.log = log
 
 
 def _alias_moved_names() -> None:
@@ -170,6 +235,10 @@ def launching(server: Any, revise: Callable[[dict[str, Any]], dict[str, Any]]) -
         server.config, module.ServerArgs, module._set_envs_and_config = config, server_args, set_environment
 
 
+def is_paused(server: Any) -> bool:
+    return bool(server.tokenizer_manager.is_pause)
+
+
 def given_key(arguments: dict[str, Any]) -> str | None:
     """The key that SGLang would ask of an administrator."""
     inherited = os.environ.get("SGLANG_ADMIN_API_KEY") if is_new_sglang() else None
@@ -187,11 +256,49 @@ def lora_as_adapter(model_config: Any) -> bool:
     return bool(importlib.import_module(f"{_ROLLOUT}.sglang_rollout.utils").lora_served_as_adapter(model_config))
 
 
-def led_server(adapter: Any) -> Any:
-    """The actor of the server that this rank leads, or None. verl's own way there builds a client that 1.0.1 breaks."""
+def lora_name() -> str:
+    return str(importlib.import_module(f"{_ROLLOUT}.sglang_rollout.utils").SGLANG_LORA_NAME)
+
+
+def led_servers(adapter: Any) -> list[Any]:
+    """The actors of the servers that this rank leads. verl's own way there builds a client that 1.0.1 breaks."""
     if adapter.rollout_rank != 0:
-        return None
-    return importlib.import_module("ray").get_actor(f"sglang_server_{adapter.replica_rank}_0")
+        return []
+    replica, apart = adapter.replica_rank, adapter.config.disaggregation
+    decoders = (f"sglang_server_decode_{replica}_{n}" for n in range(apart.decode_replicas if apart.enabled else 0))
+    return [importlib.import_module("ray").get_actor(name) for name in (f"sglang_server_{replica}_0", *decoders)]
+
+
+def why_gathered(engine: Any) -> str | None:
+    """What keeps a link from reading this training engine's shards."""
+    config = engine.engine_config
+    if config.strategy not in ("fsdp2", "megatron"):
+        return f"The actor's strategy is {config.strategy}, and only fsdp2's and megatron's shards can be read."
+    if config.strategy == "fsdp2" and config.offload_policy:
+        return "With offload_policy the shards lie on the host."
+    if lora_as_adapter(engine.model_config):
+        return "LoRA is served as an adapter, so the base is sent only once."
+    return None
+
+
+def why_unchecked(engine: Any, rollout: Any, *, insisted: bool) -> str | None:
+    """What keeps `Link.check` from running the actor."""
+    if engine.engine_config.strategy == "megatron":
+        return "A check runs only transformers models. Use `qrefit check` on a checkpoint."
+    if engine.model_config.use_fused_kernels or engine.ulysses_sequence_parallel_size > 1:
+        return "With fused kernels or sequence parallelism, verl's forward pass does not give a sequence's logits."
+    if rollout.disaggregation.enabled:
+        return "A check cannot run on separate prefill and decode servers."
+    if engine.is_param_offload_enabled and not insisted:
+        return (
+            "The offloaded actor might not fit beside the KV cache. If it does, set rollout.custom.qrefit.check=true."
+        )
+    return None
+
+
+def move_parameters(engine: Any, *, to_device: bool) -> None:
+    device = importlib.import_module("verl.utils.device").get_device_name() if to_device else "cpu"
+    engine.to(device, model=True, optimizer=False, grad=False)
 
 
 def without_stock_qat(training: Any) -> Any:
@@ -214,8 +321,8 @@ def surround_reference(engine: Any, around: Callable[[Any], contextlib.AbstractC
     engine.disable_adapter = as_reference
 
 
-def extend_engine(engine: Any, prepare: Callable[[Any], None], revise: Callable[[Any, Any], Any]) -> None:
-    """`prepare` gets each model that the engine builds. `revise` gets the model and each stream of its weights."""
+def extend_engine(engine: Any, prepare: Callable[[Any], None], weights: Callable[..., Any]) -> Any:
+    """`prepare` gets each model that the engine builds. `weights` replaces its export, which is returned."""
     initialize, get_weights = engine.initialize, engine.get_per_tensor_param
     shard = getattr(engine, "_build_fsdp_module", None) if engine.engine_config.strategy == "fsdp" else None
 
@@ -228,12 +335,9 @@ def extend_engine(engine: Any, prepare: Callable[[Any], None], revise: Callable[
         initialize()
         prepare(engine.module)
 
-    def get_revised_weights(*args: Any, **kwargs: Any) -> tuple[Any, Any]:
-        weights, adapter = get_weights(*args, **kwargs)
-        return revise(engine.module, weights), adapter
-
-    engine.get_per_tensor_param = get_revised_weights
+    engine.get_per_tensor_param = weights
     if shard is None:
         engine.initialize = initialize_and_prepare
     else:  # FSDP1 flattens the parameters, after which no layer can be found.
         engine._build_fsdp_module = prepare_and_shard
+    return get_weights

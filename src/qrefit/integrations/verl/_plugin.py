@@ -9,5 +9,7 @@ from qrefit.integrations.verl._internals import install
 install(
     adapter=f"{__package__}._adapter:Adapter",
     server=f"{__package__}._server:Server",
-    with_qat=f"{__package__}._qat:with_qat",
+    with_actor=f"{__package__}._actor:with_actor",
+    checkpoint_engine=f"{__package__}._checkpoint_engine:CheckpointEngine",
+    run_due_check=f"{__package__}._updater:run_due_check",
 )

@@ -1,11 +1,16 @@
-"""verl's one-pass stream of weights, read from a thread while its event loop goes on."""
+"""verl's one-pass stream of weights, read by all ranks from a thread while their event loops go on."""
 
 import asyncio
 import contextlib
-from collections.abc import AsyncIterable, Callable, Iterable, Iterator
+import functools
+from collections import deque
+from collections.abc import AsyncIterable, Awaitable, Callable, Iterable, Iterator
 from typing import Any, TypeVar
 
 import torch
+import torch.distributed as dist
+
+from qrefit._errors import QrefitError, SyncError
 
 T = TypeVar("T")
 
@@ -60,3 +65,39 @@ async def in_thread(work: Callable[[], T]) -> T:
             return work()
 
     return await asyncio.to_thread(run)
+
+
+def finish(work: Callable[[], T], stream: Iterable[Any] = ()) -> T:
+    """Does this rank's work, and reads the stream to its end, since each item is a collective call.
+
+    If one rank's work fails, all raise. But if the stream itself fails, the other ranks are waiting in its next call,
+    and only raising at once ends the job.
+    """
+    try:
+        result = work()
+    except Exception as error:
+        _compare_outcomes(stream, error)
+        raise
+    _compare_outcomes(stream, None)
+    return result
+
+
+async def together(work: Awaitable[Any]) -> None:
+    """A collective call. If one rank's work fails, all raise."""
+    try:
+        await work
+    except Exception as error:
+        await in_thread(functools.partial(_compare_outcomes, (), error))
+        raise
+    await in_thread(lambda: _compare_outcomes((), None))
+
+
+def _compare_outcomes(stream: Iterable[Any], failure: Exception | None) -> None:
+    deque(stream, maxlen=0)
+    outcomes: list[str | None] = [None] * (dist.get_world_size() if dist.is_initialized() else 1)
+    if len(outcomes) > 1:
+        kind = "" if isinstance(failure, QrefitError) else f"{type(failure).__name__}: "
+        dist.all_gather_object(outcomes, failure and f"{kind}{failure}")
+    for rank, outcome in enumerate(outcomes):
+        if failure is None and outcome is not None:
+            raise SyncError(f"The rollout failed on rank {rank}. {outcome}")

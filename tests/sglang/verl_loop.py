@@ -1,0 +1,130 @@
+"""Runs verl's `main_ppo` on real Ray, in a network namespace that has only loopback."""
+
+import contextlib
+import json
+import os
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+from typing import NamedTuple
+
+import pandas
+import tokenizers
+import transformers
+
+from tests.sglang import tiny_models, verl_job
+from tests.sglang.harness import cpu_flags
+
+STEPS = 3
+# Ending the first process of a namespace ends all of Ray's.
+ISOLATED = ["unshare", "--map-root-user", "--net", "--pid", "--fork", "--mount-proc", "--kill-child"]
+WARM = Path(__file__).with_name("warm_python.py")
+START = f"""
+import fcntl, socket, struct, subprocess, sys
+fcntl.ioctl(socket.socket(), 0x8914, struct.pack("16sH22x", b"lo", 1))  # SIOCSIFFLAGS, IFF_UP
+subprocess.run([sys.executable, {str(WARM)!r}, "--listen", sys.argv[1]], check=True)
+sys.exit(subprocess.call([sys.executable, "-S", {str(WARM)!r}, *sys.argv[1:]]))
+"""
+RAY = {
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # The node's address is then loopback.
+    "RAY_DEDUP_LOGS": "0",
+    "RAY_worker_niceness": "0",
+    "RAY_enable_worker_prestart": "0",
+    "RAY_prestart_worker_first_driver": "0",
+    "RAY_worker_register_timeout_seconds": "600",
+    "RAY_memory_monitor_refresh_ms": "0",
+}
+
+
+class Run(NamedTuple):
+    metrics: list[dict]  # What verl logged for each step.
+    audits: list[dict]  # For each update and server: see `verl_cluster`.
+    log: str
+
+
+def compute_score(solution_str, **_):
+    """The reward. It differs between the answers to one prompt, so that every step has a gradient."""
+    return sum(solution_str.encode()) % 17
+
+
+def save_model(folder, family="qwen3_moe"):
+    model = tiny_models.build(getattr(tiny_models, family), 0, loud_experts=True)
+    model.save_pretrained(folder)
+    special = {"pad_token": "<|pad|>", "eos_token": "<|im_end|>"}
+    letters = [*special.values(), *map(chr, range(2, 256))]
+    inner = tokenizers.Tokenizer(tokenizers.models.BPE({letter: n for n, letter in enumerate(letters)}, []))
+    template = (
+        "{% for m in messages %}{{ m.content }}<|im_end|>\n{% endfor %}{% if add_generation_prompt %}>{% endif %}"
+    )
+    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=inner, chat_template=template, **special)
+    tokenizer.save_pretrained(folder)
+
+
+def arguments(folder, gpus, rollout):
+    flags = cpu_flags(sleep_on_idle=True, enable_memory_saver=False)
+    section = [f"rollout.engine_kwargs.sglang.{name}={value}" for name, value in flags.items()]
+    section += ["model.load_tokenizer=true", "actor.ppo_mini_batch_size=2", "actor.use_torch_compile=false"]
+    section += ["actor.optim.lr=1e-3", "rollout.n=2", "rollout.tensor_model_parallel_size=1"]
+    section += ["rollout.agent.num_workers=1", "rollout.calculate_log_probs=true"]
+    job = {
+        "algorithm.adv_estimator": "grpo",
+        "data.train_files": folder / "prompts.parquet",
+        "data.val_files": folder / "prompts.parquet",
+        "data.train_batch_size": 2,
+        "data.max_prompt_length": 32,
+        "data.max_response_length": 16,
+        "data.dataloader_num_workers": 0,
+        "reward.num_workers": 1,
+        "reward.custom_reward_function.path": __file__,
+        "trainer.device": "cpu",
+        "trainer.n_gpus_per_node": gpus,
+        "trainer.logger": "[file]",
+        "trainer.val_before_train": False,
+        "trainer.total_training_steps": STEPS,
+        "trainer.resume_mode": "disable",
+        "transfer_queue.backend.SimpleStorage.num_data_storage_units": 1,
+        "hydra.run.dir": folder / "hydra",
+    }
+    # Ray is told of more than there is: its GPUs and CPUs are only counts.
+    cluster = {"address": "local", "num_cpus": 32, "num_gpus": 4, "include_dashboard": False}
+    cluster |= {"object_store_memory": 100_000_000, "_temp_dir": folder}
+    cluster["runtime_env.py_executable"] = f"'{sys.executable} -S {WARM} {folder / 'warm'}'"
+    job |= {f"++ray_kwargs.ray_init.{name}": value for name, value in cluster.items()}
+    return [*verl_job.settings(folder / "model", *section, *rollout), *(f"{key}={value}" for key, value in job.items())]
+
+
+def lines(path):
+    return [json.loads(line) for line in path.read_text().splitlines()]
+
+
+def run(*rollout, gpus=1, others=(), family="qwen3_moe", environment=()):
+    """`rollout` are overrides under `actor_rollout_ref`, and `others` whole ones."""
+    with tempfile.TemporaryDirectory() as scratch:  # Ray's sockets need a short path.
+        folder = Path(scratch)
+        save_model(folder / "model", family)
+        row = {"data_source": "words", "reward_model": {"style": "rule", "ground_truth": ""}}
+        prompts = [[{"role": "user", "content": f"Count to {n}."}] for n in range(10, 42)]
+        rows = [row | {"prompt": prompt, "extra_info": {"index": n}} for n, prompt in enumerate(prompts)]
+        pandas.DataFrame(rows).to_parquet(folder / "prompts.parquet")
+        variables = os.environ | RAY | dict(environment)
+        variables |= {
+            "PYTHONPATH": os.pathsep.join([str(Path(__file__).parents[2]), os.environ.get("PYTHONPATH", "")]),
+            "VERL_USE_EXTERNAL_MODULES": "tests.sglang.verl_cluster",
+            "VERL_ENGINE_DEVICE": "cuda",
+            "VERL_FILE_LOGGER_PATH": str(folder / "metrics"),
+            "QREFIT_TEST_AUDIT": str(folder / "audits"),
+            "HF_HUB_OFFLINE": "1",
+            "QREFIT_TEST_FORK": "1",
+            "HF_DATASETS_CACHE": str(folder / "datasets"),
+            "PYTHONUNBUFFERED": "1",
+        }
+        trainer = ["-m", "verl.trainer.main_ppo", *arguments(folder, gpus, rollout), *others]
+        command, status = [*ISOLATED, sys.executable, "-c", START, folder / "warm", *trainer], None
+        with (folder / "log").open("w") as log, contextlib.suppress(subprocess.TimeoutExpired):
+            status = subprocess.run(command, env=variables, cwd=folder, stdout=log, stderr=log, timeout=800).returncode
+        text = (folder / "log").read_text(errors="replace")
+        print(text)
+        assert status == 0
+        return Run([line["data"] for line in lines(folder / "metrics")], lines(folder / "audits"), text)
