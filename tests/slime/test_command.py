@@ -65,6 +65,18 @@ def test_formats_override_a_recipe_file(launch, tmp_path):
     assert (recipe["linear"], recipe["moe"], recipe["ignore"]) == ("fp8", "fp8", ["o_proj"])
 
 
+@pytest.mark.parametrize(
+    ("name", "flags", "expected"),
+    [
+        ("slime", "--link lease_seconds=1.5", {"in_flight": "abort", "lease_seconds": 1.5}),
+        ("miles", "--link drain_seconds=None", {"in_flight": "continue", "drain_seconds": None}),
+        ("miles", "--link in_flight=continue --link in_flight=drain", {"in_flight": "drain"}),
+    ],
+)
+def test_the_link_pauses_as_the_framework_would_unless_told_otherwise(launch, name, flags, expected):
+    assert launch(flags, name, rollout_external=True).qrefit["link"] == {"on_failure": "block", **expected}
+
+
 def test_the_size_of_an_engine_counts(launch):
     with pytest.raises(qrefit.RecipeError, match="tp_size"):
         launch(rollout_num_gpus_per_engine=4)

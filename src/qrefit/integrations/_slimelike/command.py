@@ -1,6 +1,7 @@
 """The command that runs a training script with qrefit."""
 
 import argparse
+import ast
 import dataclasses
 import inspect
 import os
@@ -29,8 +30,8 @@ def run(framework: Framework, argv: Sequence[str] | None) -> None:
         raise QrefitError(f"There is no file {options.script}. Give the training script after qrefit's own flags.")
 
     def revise(args: argparse.Namespace) -> None:
-        framework.refuse_unsupported(args, qat=options.qat)
         framework.require_seams()
+        framework.refuse_unsupported(args, qat=options.qat)
         if not args.rollout_external:
             launch_for_qrefit(framework, args, recipe, options.capability)
         Job(
@@ -95,7 +96,10 @@ def _link_options(settings: Sequence[str]) -> dict[str, Any]:
         key, _, value = setting.partition("=")
         if key not in _LINK or not value:
             raise RecipeError(f"--link takes KEY=VALUE, not {setting[:80]!r}. The keys are {', '.join(_LINK)}.")
-        given[key] = int(value) if value.isdecimal() else value
+        try:
+            given[key] = ast.literal_eval(value)
+        except (SyntaxError, ValueError):  # A word, such as `drain`.
+            given[key] = value
     defaults = inspect.signature(connect).parameters
     # A wrong value must not wait for the first update, which comes after the engines have started.
     Options(**{key: defaults[key].default for key in _LINK} | given, image_on=None, delta=False, api_key=None)
