@@ -1,4 +1,4 @@
-"""Block FP8 on a Hopper GPU, with vLLM's real kernels and CUDA graphs."""
+"""vLLM on a Hopper GPU, with its real kernels, CUDA graphs and allocator."""
 
 import contextlib
 import json
@@ -15,6 +15,7 @@ import torch
 import xxhash
 
 import qrefit
+from qrefit.engines.vllm import launch_args
 from tests.tiny_models import tiny_model
 
 pytestmark = pytest.mark.gpu
@@ -91,3 +92,42 @@ def test_vllm_computes_with_the_trainer_s_fp8_weights(server):
         with pytest.raises(qrefit.QrefitError):
             link.check(old)
     assert "DeepGemmFp8BlockScaledMMKernel" in log.read_text()
+
+
+KERNELS = ["--attention-backend=TRITON_ATTN", "--kernel-config", json.dumps({"enable_jit_warmup": False})]
+SELFTESTS = {
+    "fp8": ["--linear=fp8", "--moe=fp8"],
+    "mixed": ["--linear=mxfp8", "--moe=mxfp4"],
+    "nvfp4": ["--linear=nvfp4", "--moe=nvfp4"],
+    "compiled": ["--linear=fp8", "--moe=fp8", "--compilation-config", json.dumps({"mode": 3})],
+    "two_stages": ["--linear=fp8", "--moe=fp8", "--pipeline-parallel-size=2", "--distributed-executor-backend=mp"],
+}
+
+
+@pytest.mark.parametrize("case", SELFTESTS)
+def test_the_selftest_passes(case, tmp_path):
+    """Its checks use `link.recipe`, so they also show whether that is right about activations."""
+    command = [sys.executable, "-c", "from qrefit._cli import main; main()", "selftest", "--engine=vllm"]
+    environment = os.environ | {"VLLM_PP_TRANSPORT": "nccl"}  # The default one is for two GPUs with NVLink.
+    command += [*SELFTESTS[case], *KERNELS, "--logs", tmp_path]
+    assert subprocess.run(command, env=environment, check=False).returncode == 0
+
+
+def test_a_sync_follows_a_deep_sleep_while_the_cache_is_still_unmapped(tmp_path):
+    import vllm
+
+    old, model = (tiny_model("qwen3_moe", seed, **SIZES).cuda() for seed in range(2))
+    old.save_pretrained(tmp_path)
+    small = {"skip_tokenizer_init": True, "max_model_len": 256, "max_num_seqs": 4, "gpu_memory_utilization": 0.05}
+    small |= {"attention_backend": "TRITON_ATTN", "kernel_config": {"enable_jit_warmup": False}}
+    small |= {"kv_cache_memory_bytes": 20_000_000, "enable_sleep_mode": True, "load_format": "dummy"}
+    small |= {"compilation_config": {"mode": 0, "cudagraph_mode": "FULL_DECODE_ONLY"}}
+    llm = vllm.LLM(**launch_args(tmp_path, qrefit.Recipe("fp8", "fp8"), **small))
+    with qrefit.connect(llm) as link:
+        link.sync(old)
+        llm.sleep(level=2)
+        llm.wake_up(["weights"])
+        link.sync(model)
+        llm.wake_up(["kv_cache"])
+        assert link.verify(model) == []
+        link.check(model)

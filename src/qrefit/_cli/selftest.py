@@ -2,12 +2,16 @@
 
 import dataclasses
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from qrefit._cli.options import Ignore, Json, Linear, Moe, RecipeFile, ScaleRule, build_recipe
 from qrefit._cli.reporting import err, out, print_json, printable
+from qrefit._cli.serve import EngineName, checked_engine
+
+if TYPE_CHECKING:
+    from qrefit._selftest.engine import Engine
 
 Model = Annotated[
     str | None,
@@ -20,6 +24,19 @@ Timeout = Annotated[float, typer.Option(min=0, metavar="SECONDS", help="A first 
 Logs = Annotated[Path | None, typer.Option(metavar="FOLDER", help="Keep the engines' output here.")]
 
 
+def _engine(name: str, flags: list[str]) -> tuple["Engine", dict[str, Any]]:
+    """The engine, and the keywords that its own parser makes of the flags."""
+    if name == "vllm":
+        from qrefit._selftest.on_vllm import OnVllm
+        from qrefit.engines import _vllm
+
+        return OnVllm(), _vllm.parse_flags(flags)
+    from qrefit._selftest.on_sglang import OnSGLang
+    from qrefit.engines.sglang._flags import parse_flags
+
+    return OnSGLang(), parse_flags(flags)
+
+
 def selftest(
     context: typer.Context,
     model: Model = None,
@@ -28,34 +45,34 @@ def selftest(
     moe: Moe = None,
     ignore: Ignore = None,
     scale_rule: ScaleRule = None,
+    engine: EngineName = "sglang",
     syncs: Syncs = 0,
     timeout: Timeout = 1800,
     logs: Logs = None,
     json: Json = False,
 ) -> None:
-    """Refit a tiny model A, B, A in SGLang on this GPU, against cold loads and transformers.
+    """Refit a tiny model A, B, A in an engine on this GPU, against cold loads and transformers.
 
-    Other flags go to SGLang.
+    Other flags go to the engine.
     """
     from qrefit._selftest import EngineFailed, run_selftest
-    from qrefit.engines.sglang._flags import parse_flags
 
     chosen = build_recipe(recipe, linear, moe, ignore, None, scale_rule)
     try:
         with err.status("Starting three engines"):
-            flags = parse_flags(context.args)
-            outcome = run_selftest(chosen, flags, model=model, syncs=syncs, timeout=timeout, logs=logs)
+            kind, flags = _engine(checked_engine(engine), context.args)
+            outcome = run_selftest(kind, chosen, flags, model=model, syncs=syncs, timeout=timeout, logs=logs)
     except EngineFailed as failure:
         for line in failure.log:
             err.print(printable(line), style="dim", soft_wrap=True)
         raise
     if json:
-        print_json(dataclasses.asdict(outcome))
+        print_json({kind.name: kind.version, **dataclasses.asdict(outcome)})
     else:
         backends = [f"{name}={value}" for name, value in outcome.backends.items() if value != "auto"]
         formats = [f"{setting}={outcome.recipe[setting] or 'bf16'}" for setting in ("linear", "moe")]
         out.print(
-            f"SGLang {outcome.sglang} on {outcome.device}: {', '.join([outcome.model, *formats, *backends])}",
+            f"{kind.title} {kind.version} on {outcome.device}: {', '.join([outcome.model, *formats, *backends])}",
             soft_wrap=True,
         )
         width = max(len(check.name) for check in outcome.checks)

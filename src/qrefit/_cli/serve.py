@@ -11,6 +11,14 @@ from qrefit._errors import RecipeError
 PASS_ON = {"allow_extra_args": True, "ignore_unknown_options": True}
 _ENGINES = {"sglang": "SGLang", "vllm": "vLLM"}
 
+EngineName = Annotated[str, typer.Option(metavar="NAME", help="sglang, or vllm, which is experimental.")]
+
+
+def checked_engine(name: str) -> str:
+    if (engine := name.strip().lower()) not in _ENGINES:
+        raise RecipeError(f"--engine is {engine!r}. Choose one of {', '.join(_ENGINES)}.")
+    return engine
+
 
 def serve(
     context: typer.Context,
@@ -21,11 +29,10 @@ def serve(
     ignore: Ignore = None,
     frozen: Frozen = None,
     scale_rule: ScaleRule = None,
-    engine: Annotated[str, typer.Option(metavar="NAME", help="sglang, or vllm, which is experimental.")] = "sglang",
+    engine: EngineName = "sglang",
 ) -> None:
     """Start a server that a trainer can refit. Other flags, such as --port and --tp-size, go to the engine."""
-    if (engine := engine.strip().lower()) not in _ENGINES:
-        raise RecipeError(f"--engine is {engine!r}. Choose one of {', '.join(_ENGINES)}.")
+    engine = checked_engine(engine)
     if model.startswith("-"):
         raise RecipeError(f"The model goes before {_ENGINES[engine]}'s flags: qrefit serve MODEL {model} ...")
     options = (recipe, linear, moe, ignore, frozen, scale_rule)

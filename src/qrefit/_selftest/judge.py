@@ -16,6 +16,7 @@ SLACK = {"device_bytes": 0, "rss_bytes": 128 << 20, "open_files": 0}
 # What the CUTLASS back ends allocate beside the weights and fill in at each forward pass.
 SCRATCH = re.compile(
     r"\.(cutlass_moe_params|quant_method)\.(\w+_ptrs?|\w+_offsets|problem_sizes\d|layout_sf[ab]|workspace)$"
+    r"|\.prefill_backend\._workspace_buffer$"  # Of vLLM's latent attention.
     r"|weight_shape$"  # No sync fills it, and no kernel reads it.
 )
 

@@ -14,24 +14,19 @@ import warnings
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from types import SimpleNamespace
 from typing import Any
 
 import torch
 
-from qrefit._dialects import SGLangDialect
 from qrefit._errors import QrefitError, RecipeError
 from qrefit._export.checkpoint import write_checkpoint
 from qrefit._manifest import Manifest
 from qrefit._manifest.locate import model_config
 from qrefit._recipe import Recipe
+from qrefit._selftest.engine import Engine
 from qrefit._selftest.judge import Check, judge
-from qrefit._selftest.model import CONFIG, small_engine, write_model
+from qrefit._selftest.model import CONFIG, write_model
 from qrefit._selftest.shrink import shrunken
-from qrefit.engines.sglang._backends import FP4_GEMM, FP8_GEMM, MOE
-from qrefit.engines.sglang._flags import require_sglang
-from qrefit.engines.sglang._launch import launch_args
-from qrefit.engines.sglang._settings import Settings
 
 LOG_LINES = 60
 
@@ -41,7 +36,6 @@ class Outcome:
     """The result of a self-test."""
 
     passed: bool
-    sglang: str
     device: str
     model: str  # The architecture.
     recipe: dict[str, Any]
@@ -60,6 +54,7 @@ class EngineFailed(QrefitError):
 
 
 def run_selftest(
+    engine: Engine,
     recipe: Recipe,
     server_args: Mapping[str, Any],
     *,
@@ -69,41 +64,36 @@ def run_selftest(
     logs: Path | None = None,
 ) -> Outcome:
     """`model` is a folder or hub id, of which only the configuration is read."""
-    version = require_sglang()
-    if recipe.frozen or server_args.keys() & {"model_path", "load_format"}:
+    if recipe.frozen or server_args.keys() & {"model_path", "model", "load_format"}:
         raise RecipeError(
             "The self-test loads and sends random weights. Leave out frozen and --load-format, and name a model with "
             "--model."
         )
-    cpu = server_args.get("device") == "cpu"
-    if not cpu and not torch.cuda.is_available():
-        raise QrefitError("No GPU is visible here. To test SGLang's CPU engine, pass --device cpu.")
-    flags = small_engine(cpu=cpu, version=version) | dict(server_args)
+    cpu = engine.is_on_cpu(server_args)
+    flags = engine.small(cpu=cpu) | dict(server_args)
     revision = flags.pop("revision", None)  # The model's. Its random copy has none.
     config = CONFIG
     if model is not None:
-        config = shrunken(model_config(model, revision), max(flags.get("tp_size") or 1, 1))
+        config = shrunken(model_config(model, revision), max(flags.get(engine.ranks_flag) or 1, 1))
 
     with tempfile.TemporaryDirectory(prefix="qrefit-selftest-") as scratch, contextlib.ExitStack() as engines:
         root, log_folder = Path(scratch), logs or Path(scratch)
         log_folder.mkdir(parents=True, exist_ok=True)
         for seed, name in enumerate("AB"):
             write_model(config, root / name, seed)
-        arguments = launch_args(root / "A", recipe, **flags)
-        settings = Settings.from_server_args(SimpleNamespace(**{"custom_weight_loader": None} | arguments))
-        if settings is None:
-            raise RecipeError("These flags ask for a quantization that is none of qrefit's formats. Leave them out.")
+        launch = engine.launch(root / "A", recipe, flags)
 
-        def start(name: str, *order: Any) -> subprocess.Popen[bytes]:
-            return engines.enter_context(_worker(root / f"{name}.order", order, log_folder / f"{name}.log"))
+        def start(name: str, *task: Any) -> subprocess.Popen[bytes]:
+            order = engine, "cpu" if cpu else "cuda", *task
+            return engines.enter_context(_worker(engine, root / f"{name}.order", order, log_folder / f"{name}.log"))
 
-        workers = {"refitted": start("refitted", arguments, [str(root / "B"), str(root / "A")], syncs)}
+        workers = {"refitted": start("refitted", launch.arguments, [str(root / "B"), str(root / "A")], syncs)}
         for name in "AB":
             cold = root / f"cold-{name}"
-            write_checkpoint(root / name, settings.recipe, cold, SGLangDialect(settings.mxfp8_as_fp8))
+            write_checkpoint(root / name, launch.recipe, cold, launch.dialect)
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore")  # They would be the same as the first engine's.
-                workers[cold.name] = start(cold.name, launch_args(cold, settings.recipe, **flags), [], 0)
+                workers[cold.name] = start(cold.name, engine.launch(cold, launch.recipe, flags).arguments, [], 0)
         _wait(workers, root, log_folder, timeout)
         live, cold_a, cold_b = (json.loads((root / f"{name}.json").read_text()) for name in workers)
 
@@ -111,11 +101,10 @@ def run_selftest(
     checks = judge(live, cold_a["states"][0], cold_b["states"][0], syncs, routed=routed)
     return Outcome(
         passed=all(check.passed for check in checks),
-        sglang=version,
         device="CPU" if cpu else torch.cuda.get_device_name(),
         model=str(config.get("model_type")),
-        recipe=settings.recipe._to_dict(),
-        backends={name: arguments.get(name, "auto") for name in (FP8_GEMM, FP4_GEMM, MOE)},
+        recipe=launch.recipe._to_dict(),
+        backends=launch.backends,
         sync_seconds=statistics.median(live["seconds"]),
         checks=checks,
         usage=live.get("usage", []),
@@ -123,10 +112,9 @@ def run_selftest(
 
 
 @contextlib.contextmanager
-def _worker(file: Path, order: tuple[Any, ...], log: Path) -> Iterator[subprocess.Popen[bytes]]:
+def _worker(engine: Engine, file: Path, order: tuple[Any, ...], log: Path) -> Iterator[subprocess.Popen[bytes]]:
     file.write_bytes(pickle.dumps(order))
-    # Ranks that meet in a file cannot race other engines for a port.
-    environment = os.environ | {"SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE": f"file://{file.with_suffix('.store')}"}
+    environment = os.environ | engine.environment(file)
     command = [sys.executable, "-m", f"{__package__}.worker", str(file)]
     with log.open("wb") as output:
         process = subprocess.Popen(

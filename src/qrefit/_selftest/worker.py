@@ -13,17 +13,16 @@ import torch
 from qrefit._check import CheckFailed
 from qrefit._connect import connect
 from qrefit._mismatch.trainer import load_trainer
+from qrefit._selftest.engine import Engine
 from qrefit._weights import Checkpoint
 
 PROMPTS = [list(range(start, start + 12)) for start in (5, 50, 100, 150)]
 STEPS = 8
 
 
-def observe(engine: Any, link: Any) -> dict[str, Any]:
+def observe(kind: Engine, engine: Any, link: Any) -> dict[str, Any]:
     """Each prompt's `[logprob, token]` steps, and then each rank's `{tensor: [address, hash]}`."""
-    sampling = {"temperature": 0, "max_new_tokens": STEPS, "ignore_eos": True}
-    replies = [engine.generate(input_ids=prompt, sampling_params=sampling, return_logprob=True) for prompt in PROMPTS]
-    decoded = [[step[:2] for step in reply["meta_info"]["output_token_logprobs"]] for reply in replies]
+    decoded = [kind.decode(engine, prompt, STEPS) for prompt in PROMPTS]
     return {"decoded": decoded, "census": link._census()}
 
 
@@ -45,15 +44,15 @@ def usage(link: Any, device: str) -> list[dict[str, int]]:
     return [*link._usage(), own]
 
 
-def work(engine: Any, folders: list[str], syncs: int, device: str) -> dict[str, Any]:
+def work(kind: Engine, engine: Any, folders: list[str], syncs: int, device: str) -> dict[str, Any]:
     """The engine has started on the last of `folders`, if there are any."""
     with connect(engine) as link:
         versions = [load_trainer(Checkpoint(folder), link._manifest, torch.device(device)) for folder in folders]
-        result: dict[str, Any] = {"states": [observe(engine, link)], "seconds": []}
+        result: dict[str, Any] = {"states": [observe(kind, engine, link)], "seconds": []}
         result["checks"] = [against_transformers(link, model) for model in versions[-1:]]
         for model in versions:
             result["seconds"].append(link.sync(model).seconds)
-            result["states"].append(observe(engine, link))
+            result["states"].append(observe(kind, engine, link))
             result["checks"].append(against_transformers(link, model))
         if syncs:
             link.sync(versions[-1])  # Decoding leaves the cache's bookkeeping at another size than a flush does.
@@ -61,21 +60,17 @@ def work(engine: Any, folders: list[str], syncs: int, device: str) -> dict[str, 
             # Counted down, so that the last is of the last version.
             result["seconds"] += [link.sync(versions[-1 - left % 2]).seconds for left in reversed(range(syncs))]
             result["usage"].append(usage(link, device))
-            result["states"].append(observe(engine, link))
+            result["states"].append(observe(kind, engine, link))
     return result
 
 
 def main(order: Path) -> None:
-    import sglang
-
-    arguments, folders, syncs = pickle.loads(order.read_bytes())  # Written by the parent, in its private folder.
-    engine = sglang.Engine(**arguments)
-    try:
-        result = work(engine, folders, syncs, "cpu" if arguments.get("device") == "cpu" else "cuda")
+    # Written by the parent, in its private folder.
+    kind, device, arguments, folders, syncs = pickle.loads(order.read_bytes())
+    with kind.running(arguments) as engine:
+        result = work(kind, engine, folders, syncs, device)
         order.with_suffix(".part").write_text(json.dumps(result))
         os.replace(order.with_suffix(".part"), order.with_suffix(".json"))
-    finally:
-        engine.shutdown()
 
 
 if __name__ == "__main__":
