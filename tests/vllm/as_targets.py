@@ -5,6 +5,7 @@
 
 import asyncio
 import contextlib
+import json
 import os
 import uuid
 import weakref
@@ -15,6 +16,7 @@ import requests
 import uvicorn
 import vllm
 from vllm.engine.arg_utils import AsyncEngineArgs
+from vllm.utils.argparse_utils import FlexibleArgumentParser
 from vllm.v1.engine.async_llm import AsyncLLM
 
 import qrefit
@@ -191,9 +193,19 @@ async def own_app(engine):
         await serving
 
 
+def through_the_command_line(arguments):
+    """As verl makes its engine's configuration."""
+    flags = []
+    for name, value in arguments.items():
+        values = [] if value is True else value if isinstance(value, list) else [value]
+        flags += [f"--{name}", *(json.dumps(each) if isinstance(each, dict) else str(each) for each in values)]
+    parsed = AsyncEngineArgs.add_cli_args(FlexibleArgumentParser()).parse_args(flags)
+    return AsyncEngineArgs.from_cli_args(parsed).create_engine_config()
+
+
 def with_async_engine(scenario, folder, arguments, *args):
     async def main():
-        engine = AsyncLLM.from_engine_args(AsyncEngineArgs(**launch_args(folder, RECIPE, **QUICK | arguments)))
+        engine = AsyncLLM.from_vllm_config(through_the_command_line(launch_args(folder, RECIPE, **QUICK | arguments)))
         try:
             await asyncio.wait_for(globals()[scenario](engine, *args), 500)
         finally:
