@@ -65,6 +65,7 @@ def test_loading_the_plugin_imports_nothing_heavy():
         (["rollout.custom.qrefit.transport=shm"], "leaves the rollout to verl"),
         ([BLOCK, "rollout.custom.qrefit.transprt=shm"], "Did you mean `transport`"),
         ([BLOCK, "model.lora_rank=8", "rollout.checkpoint_engine.backend=qrefit"], "lora.merge=true"),
+        ([BLOCK, "model.lora_rank=8", "rollout.custom.qrefit.check=true"], "served as an adapter"),
         ([BLOCK, "rollout.custom.qrefit.check=always"], "Give true or false"),
         ([BLOCK, "rollout.checkpoint_engine.backend=delta_sharded"], "complete sequence of buckets"),
     ],

@@ -1,5 +1,6 @@
 """verl's own `main_ppo` takes three GRPO steps on real Ray."""
 
+import os
 import subprocess
 
 import pytest
@@ -41,19 +42,22 @@ def test_two_ranks_send_their_shards_to_two_replicas():
 
 @pytest.mark.sweep
 def test_without_qat_the_mismatch_is_beyond_the_bound():
-    assert min(each["rollout_corr/k3_kl"] for each in verl_loop.run(MXFP4[0]).metrics) > K3
+    k3 = [each["rollout_corr/k3_kl"] for each in verl_loop.run(MXFP4[0]).metrics]
+    print(k3)
+    assert min(k3) > K3
 
 
 @pytest.mark.sweep
 def test_merged_lora_as_deltas():
     run = verl_loop.run(*MXFP4, *LORA, "model.lora.merge=true", "rollout.custom.qrefit.delta=true")
     assert_follows(run)
-    assert all(0 < each["qrefit/bytes_sent"] < 1_000_000 for each in run.metrics)  # The model has 1.4 MB.
+    assert all(0 < each["qrefit/bytes_sent"] < 2_000_000 for each in run.metrics)  # The model has 2.7 MB.
 
 
 @pytest.mark.sweep
 def test_lora_served_as_an_adapter():
     run = verl_loop.run(*MXFP4, *LORA, "rollout.engine_kwargs.sglang.lora_backend=torch_native")
+    print([each["rollout_corr/k3_kl"] for each in run.metrics])
     assert all(each["actor/grad_norm"] > 0 and each["rollout_corr/k3_kl"] < K3 for each in run.metrics)
     assert {(each["version"], *each["differing"]) for each in run.audits} == {(0,)}
 
@@ -73,7 +77,8 @@ def test_trainer_and_rollout_on_separate_workers():
 @pytest.mark.sweep
 def test_attention_data_parallelism():
     parallel = ["rollout.data_parallel_size=2", "rollout.engine_kwargs.sglang.enable_dp_attention=true"]
-    assert_follows(verl_loop.run(*MXFP4, *parallel, gpus=2))
+    cores = {"SGLANG_CPU_OMP_THREADS_BIND": "|".join(map(str, sorted(os.sched_getaffinity(0))[:2]))}
+    assert_follows(verl_loop.run(*MXFP4, *parallel, gpus=2, environment=cores))
 
 
 @pytest.mark.sweep

@@ -13,7 +13,8 @@ import pandas
 import tokenizers
 import transformers
 
-from tests.sglang import tiny_models, verl_job
+from qrefit._selftest.model import CONFIG, write_model
+from tests.sglang import verl_job
 from tests.sglang.harness import cpu_flags
 
 STEPS = 3
@@ -49,9 +50,9 @@ def compute_score(solution_str, **_):
     return sum(solution_str.encode()) % 17
 
 
-def save_model(folder, family="qwen3_moe"):
-    model = tiny_models.build(getattr(tiny_models, family), 0, loud_experts=True)
-    model.save_pretrained(folder)
+def save_model(folder):
+    """Rounding its experts moves its output, and no near tie in a router does."""
+    write_model(CONFIG | {"vocab_size": 256, "hidden_size": 256, "num_experts": 4, "num_experts_per_tok": 4}, folder, 0)
     special = {"pad_token": "<|pad|>", "eos_token": "<|im_end|>"}
     letters = [*special.values(), *map(chr, range(2, 256))]
     inner = tokenizers.Tokenizer(tokenizers.models.BPE({letter: n for n, letter in enumerate(letters)}, []))
@@ -99,11 +100,11 @@ def lines(path):
     return [json.loads(line) for line in path.read_text().splitlines()]
 
 
-def run(*rollout, gpus=1, others=(), family="qwen3_moe", environment=()):
+def run(*rollout, gpus=1, others=(), environment=()):
     """`rollout` are overrides under `actor_rollout_ref`, and `others` whole ones."""
     with tempfile.TemporaryDirectory() as scratch:  # Ray's sockets need a short path.
         folder = Path(scratch)
-        save_model(folder / "model", family)
+        save_model(folder / "model")
         row = {"data_source": "words", "reward_model": {"style": "rule", "ground_truth": ""}}
         prompts = [[{"role": "user", "content": f"Count to {n}."}] for n in range(10, 42)]
         rows = [row | {"prompt": prompt, "extra_info": {"index": n}} for n, prompt in enumerate(prompts)]

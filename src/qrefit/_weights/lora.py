@@ -60,12 +60,18 @@ def _of_module(model: nn.Module) -> tuple[Pairs, float]:
     return pairs, max(alphas, default=0)
 
 
+def alpha_of(config: Mapping[str, Any], holder: object) -> float:
+    """The alpha under which plain LoRA scales as an adapter with these settings of PEFT's does."""
+    kind = str(config.get("peft_type")).lower().removeprefix("pefttype.")
+    if kind != "lora" or config.get("alpha_pattern") or config.get("use_dora"):
+        raise QrefitError(f"{holder} holds another kind of adapter, or several alphas. {_PLAIN}")
+    return float(config["lora_alpha"]) * (math.sqrt(config["r"]) if config.get("use_rslora") else 1)
+
+
 def _of_folder(folder: Path) -> tuple[Pairs, float]:
     config = read_json(folder / "adapter_config.json")
-    if str(config.get("peft_type")).lower() != "lora" or config.get("alpha_pattern") or config.get("use_dora"):
-        raise QrefitError(f"{folder} holds another kind of adapter, or several alphas. {_PLAIN}")
     try:
-        alpha = float(config["lora_alpha"]) * (math.sqrt(config["r"]) if config.get("use_rslora") else 1)
+        alpha = alpha_of(config, folder)
         return load_file(folder / "adapter_model.safetensors").items(), alpha
     except (OSError, SafetensorError, KeyError, TypeError, ValueError) as error:
         raise QrefitError(f"Cannot read the adapter in {folder} ({error!r}). Save it with PEFT again.") from None

@@ -13,7 +13,15 @@ DELTA = (
     "values in place, and rebuilding a quantized layer needs the complete sequence of buckets. Choose the backend "
     "qrefit, and set rollout.custom.qrefit.delta=true."
 )
-_OPTIONS = ("bucket_bytes", "drain_seconds", "in_flight", "lease_seconds", "on_failure", "rollback_on", "transport")
+_OPTIONS: tuple[str, ...] = (
+    "bucket_bytes",
+    "drain_seconds",
+    "in_flight",
+    "lease_seconds",
+    "on_failure",
+    "rollback_on",
+    "transport",
+)
 _OPTIONS += ("staged", "delta", "image_on", "check")
 _VERL_BUCKET_MEGABYTES = 2048
 
@@ -69,7 +77,8 @@ def wants_check(rollout: Any) -> bool | None:
 def refuse_unsupported(rollout: Any, *, lora_as_adapter: bool) -> None:
     """What only verl's configuration shows. `launch_args` refuses the rest."""
     recipe_of(rollout)
-    wants_check(rollout)
+    if wants_check(rollout) and lora_as_adapter:
+        raise RecipeError("rollout.custom.qrefit.check cannot run with LoRA served as an adapter. Leave it out.")
     if rollout.checkpoint_engine.backend == "delta_sharded":
         raise RecipeError(DELTA)
     if lora_as_adapter and (rollout.checkpoint_engine.backend != "naive" or rollout.disaggregation.enabled):

@@ -285,8 +285,9 @@ def why_unchecked(engine: Any, rollout: Any, *, insisted: bool) -> str | None:
     """What keeps `Link.check` from running the actor."""
     if engine.engine_config.strategy == "megatron":
         return "A check runs only transformers models. Use `qrefit check` on a checkpoint."
-    if engine.model_config.use_fused_kernels or engine.ulysses_sequence_parallel_size > 1:
-        return "With fused kernels or sequence parallelism, verl's forward pass does not give a sequence's logits."
+    patched = any(getattr(each.forward, "__module__", "").startswith("verl.") for each in engine.module.modules())
+    if patched or engine.ulysses_sequence_parallel_size > 1:
+        return "verl has changed the model's forward pass, as for images, fused kernels or sequence parallelism."
     if rollout.disaggregation.enabled:
         return "A check cannot run on separate prefill and decode servers."
     if engine.is_param_offload_enabled and not insisted:

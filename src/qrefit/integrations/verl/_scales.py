@@ -34,7 +34,7 @@ def with_agreed_scales(model: Any, weights: Weights) -> Weights:
 
 def _renewed_scales(model: Any) -> list[tuple[str, torch.Tensor]]:
     if megatron.is_megatron(model):
-        return getattr(unwrapped(chunks_of(model)[0]), STATE_KEY)()
+        return getattr(unwrapped(chunks_of(model)[0]), STATE_KEY, list)()
     owner = getattr(model_of(model), OWNER, None)
     if owner is None:
         return []

@@ -57,6 +57,9 @@ class Server(_internals.stock_server()):  # type: ignore[misc]
         if self._key is None and _internals.is_new_sglang():
             # verl listens on the node's address, where 1.0.1 takes no update without a key.
             self._key = arguments["admin_api_key"] = secrets.token_urlsafe()
+        if _internals.is_new_sglang() and arguments.pop("enable_dp_attention", False):
+            # verl's recipes have the old spelling. There, `dp_size` divided the ranks instead of multiplying them.
+            arguments |= {"attn_dp_size": arguments["dp_size"], "dp_size": 1}
         return launch_args(arguments["model_path"], recipe, **arguments)
 
     def _warn_of_other_activations(self) -> None:

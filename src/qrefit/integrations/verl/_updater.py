@@ -14,6 +14,7 @@ from qrefit._connect import connect
 from qrefit._errors import QrefitError, RecipeError, SyncError
 from qrefit._link import Link, SyncReport
 from qrefit._qat import megatron
+from qrefit._weights.lora import alpha_of
 from qrefit.integrations.verl import _internals
 from qrefit.integrations.verl._actor import Actor, Weights
 from qrefit.integrations.verl._config import link_options, recipe_of, wants_check
@@ -74,12 +75,13 @@ class Updater:
         self._addresses = [await server.get_link_arguments.remote() for server in self._servers]
 
     def _connect(self, **options: Any) -> Link:
-        (url, key), *others = self._addresses or [(None, None)]
+        addresses = self._addresses or []
+        url, key = addresses[0] if addresses else (None, None)
         with ExitStack() as unless_connected:
             link = unless_connected.enter_context(connect(url, self._recipe, api_key=key, **options))
 
             def add_others() -> None:  # Each server has a key of its own.
-                for url, key in others:
+                for url, key in addresses[1:]:
                     link.add(url, api_key=key)
 
             if "group" in options:
@@ -105,9 +107,8 @@ class Updater:
 
     def _send_adapter(self, stream: Iterable[Any], adapter: Any) -> Metrics:
         started = time.perf_counter()
-        self._lead(
-            lambda link: link.sync_lora(dict(stream), _internals.lora_name(), alpha=adapter["lora_alpha"]), stream
-        )
+        name, alpha = _internals.lora_name(), alpha_of({"peft_type": "lora", **adapter}, "The actor")
+        self._lead(lambda link: link.sync_lora(dict(stream), name, alpha=alpha), stream)
         return {"sync_seconds": time.perf_counter() - started}
 
     def _send(self, actor: Actor | None, stream: Iterable[Any], step: int | None) -> Metrics:
@@ -159,7 +160,7 @@ class Updater:
 
         def compare() -> None:
             if self._addresses:
-                with self._connect() as link:
+                with self._connect(**self._options | {"staged": False, "delta": False}) as link:
                     if differing := link.verify(stream):
                         raise SyncError(f"verl's bridge gives {differing[0]} other values than Megatron's shards do.")
 
