@@ -13,7 +13,7 @@ demo: $(VENV)/.installed
 # The installs share a build folder, so they go one by one. The suites then run two at a time, each on one thread.
 test: $(VENV)/.installed-test .venv-sglang-1.0.1/.installed .venv-sglang-0.5.12/.installed .venv-vllm/.installed
 	OMP_NUM_THREADS=1 $(MAKE) --jobs=2 --output-sync \
-		lint test-sglang-1.0.1 test-unit test-pretrained test-sglang-0.5.12 test-vllm test-wheel
+		lint test-sglang-1.0.1 test-unit test-pretrained test-sglang-0.5.12 test-vllm test-trl test-wheel
 
 lint: $(VENV)/.installed-test
 	"$(BIN)/ruff" check .
@@ -21,7 +21,7 @@ lint: $(VENV)/.installed-test
 	"$(BIN)/mypy"
 	"$(BIN)/lint-imports" --no-cache
 
-QUICK := formats recipe dialects manifest weights sender receiver export test_released.py test_compat.py \
+QUICK := formats recipe dialects manifest weights sender receiver export test_released.py test_compat.py test_docs.py \
 	link/test_connect.py link/test_faults.py engines/test_sglang_launch.py engines/embedded/test_contract.py
 
 test-quick: $(VENV)/.installed-test
@@ -43,12 +43,19 @@ test-sweeps: test-floors $(VENV)/.installed-test .venv-sglang-1.0.1/.installed .
 
 # The quick tests, and those of QAT and the commands, with the oldest release of each dependency but PyTorch.
 FLOORS = $(shell sed -n '/^dependencies/,/^]/s/^ *"\(.*\)>=\(.*\)",/\1==\2/p' pyproject.toml | grep -v '^torch=')
+# These need newer peers or families. Nor does torch.compile work with the oldest transformers and typing-extensions.
+NOT_AT_FLOORS := formats/test_torchao.py export/test_outside_readers.py manifest/test_families.py
+NEEDS_NEWER := compile or inductor or narrower or deepseek_v32 or deepseek_v4 or source_for_another or one_line
 
-test-floors: $(VENV)/.installed-test
-	rm -rf $(VENV)/share/floors
-	"$(BIN)/python" -m pip install --quiet --no-compile --no-warn-conflicts --target $(VENV)/share/floors $(FLOORS)
-	PYTHONPATH="$(CURDIR)/$(VENV)/share/floors" "$(BIN)/python" -m pytest -q -m "not pretrained and not sweep" \
-		$(addprefix tests/,$(QUICK) qat cli) $(ARGS)
+test-floors: .venv-floors/.installed
+	.venv-floors/bin/python -m pytest -q -m "not pretrained and not sweep" $(addprefix tests/,$(QUICK) qat cli) \
+		$(addprefix --ignore tests/,$(NOT_AT_FLOORS)) -k "not ($(NEEDS_NEWER))" $(ARGS)
+
+.venv-floors/.installed: pyproject.toml
+	test -x .venv-floors/bin/python || $(PYTHON) -m venv .venv-floors
+	.venv-floors/bin/python -m pip install --quiet --no-compile $(CPU_TORCH) $(FLOORS) llvmlite==0.44.0 \
+		hypothesis peft pytest triton --editable .
+	touch $@
 
 # Builds a wheel, installs it outside the checkout, and runs the demo from there.
 test-wheel: $(VENV)/.installed-test
@@ -73,3 +80,4 @@ $(VENV)/.installed-test: $(VENV)/.installed
 
 include tests/sglang/Makefile.inc
 include tests/vllm/Makefile.inc
+include tests/trl/Makefile.inc

@@ -14,6 +14,7 @@ from qrefit._qat import disable_qat, enable_qat
 from qrefit._recipe import Recipe
 from qrefit._weights import Checkpoint
 from qrefit._weights.scales import OWNER, ScaleState
+from qrefit._weights.widened import Widened
 
 BATCH_TOKENS = 2048
 
@@ -22,8 +23,12 @@ def load_trainer(checkpoint: Checkpoint, manifest: Manifest, device: torch.devic
     """The model in the dtype that it computes in under mixed precision, which is the engine's."""
     disable_progress_bar()
     dtype = next(entry.dtype for entry in manifest.entries if entry.role != "other")
-    kind = type(meta_model(checkpoint.config))
-    return kind.from_pretrained(checkpoint.folder, dtype=dtype).to(device).eval().requires_grad_(False)
+    blank = meta_model(checkpoint.config)
+    if isinstance(checkpoint, Widened):  # From the folder, transformers would build FP8 layers.
+        model = type(blank).from_pretrained(None, config=blank.config, state_dict=dict(checkpoint), dtype=dtype)
+    else:
+        model = type(blank).from_pretrained(checkpoint.folder, dtype=dtype)
+    return model.to(device).eval().requires_grad_(False)
 
 
 @contextmanager

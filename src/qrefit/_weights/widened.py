@@ -36,10 +36,12 @@ def open_source(model: str | os.PathLike[str], revision: str | None = None) -> C
         f"{model} is in FP8, so its weights have been rounded once already. Prefer a BF16 checkpoint, if there is one.",
         stacklevel=2,
     )
-    return _Widened(checkpoint.folder)
+    return Widened(checkpoint.folder)
 
 
-class _Widened(Checkpoint):
+class Widened(Checkpoint):
+    """A checkpoint in block FP8, read as if it were in full precision."""
+
     def __init__(self, folder: os.PathLike[str]) -> None:
         super().__init__(folder)
         stored = {name: (place.shape, place.dtype) for name, place in self._places.items()}
