@@ -80,10 +80,3 @@ def test_a_transposed_stack_stays_as_it_is_stored_unless_it_is_quantized(kind):
     stacks = [entry.layer for entry in manifest.entries if len(entry.shape) == 3]
     assert stacks == ["model.layers.0"] * 2 and {e.layer for e in manifest.entries if e.format} == {"model.layers.1"}
     assert Manifest.from_dict(manifest.to_dict()).sources == manifest.sources
-
-
-def test_experts_that_cannot_be_split_are_refused_rather_than_skipped():
-    config = transformers.AutoConfig.for_model("jetmoe", num_hidden_layers=2)
-    assert any(entry.format for entry in Manifest.resolve(config, Recipe("fp8")).entries)
-    with pytest.raises(RecipeError, match="cannot split"):
-        Manifest.resolve(config, Recipe(moe="fp8"))

@@ -22,8 +22,10 @@ def test_plan_qat_sync_and_export(kind):
 
 @pytest.mark.parametrize("kind", ["dbrx", "step3p7"])
 def test_experts_that_engines_load_only_in_stacks_are_refused(kind):
+    model = families.build(kind, 0)
+    assert any("stacked" in entry.reason for entry in Manifest.resolve(model, Recipe("mxfp8")).entries)
     with pytest.raises(qrefit.RecipeError, match="stacked in a layout that qrefit cannot split"):
-        Manifest.resolve(families.build(kind, 0), families.RECIPE)
+        Manifest.resolve(model, families.RECIPE)
 
 
 @pytest.mark.parametrize("kind", ["gpt_oss", "minimax_m3_vl", "sarvam_moe"])
