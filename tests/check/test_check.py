@@ -68,6 +68,15 @@ def test_no_false_alarm_on_any_family_or_prompts(start, family, recipe):
             link.check(wrong_models.changed(model, wrong_models.another_activation))
 
 
+def test_a_trainer_may_compute_in_bf16_for_an_engine_in_float16(tmp_path):
+    model = tiny_model("llama")
+    tiny_model("llama").half().save_pretrained(tmp_path)
+    with qrefit.connect(qrefit.EmbeddedEngine(tmp_path, qrefit.Recipe(), device="cpu")) as link:
+        assert link.check(model.bfloat16()).distance > 0
+        with pytest.raises(qrefit.QrefitError, match=WRONG):
+            link.check(wrong_models.changed(model, wrong_models.swap_gate_and_up))
+
+
 def test_k3_is_that_of_the_tokens_that_the_engine_samples(start):
     engine, model = start("mxfp4")
     torch.manual_seed(0)

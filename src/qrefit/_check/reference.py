@@ -118,7 +118,8 @@ class Reference:
         """Kernels add in other orders, and round in other places, than transformers does."""
         if not isinstance(output, torch.Tensor) or not output.is_floating_point() or is_sharded(output):
             return output
-        return (output * (1 + self._noise(output) * (self._precision / 2))).to(output.dtype)
+        precision = max(self._precision, torch.finfo(output.dtype).eps)  # A BF16 trainer may have a float16 engine.
+        return (output * (1 + self._noise(output) * (precision / 2))).to(output.dtype)
 
     def _blur(self, format: str, module: nn.Module, args: Any, output: Any) -> Any:
         if not self._noisy or not isinstance(output, torch.Tensor):
