@@ -9,6 +9,9 @@ from qrefit._errors import QrefitError
 from qrefit.engines._embedded import EmbeddedEngine
 from qrefit.integrations.trl._sampling import Completion, Sampling, other_version
 
+# `generate` keeps the whole vocabulary's scores for every step of every sequence.
+_SCORE_BYTES = 4 << 30
+
 
 @dataclass(frozen=True)
 class Embedded:
@@ -17,6 +20,12 @@ class Embedded:
     def sample(self, prompts: Sequence[list[int]], sampling: Sampling, version: int) -> list[Completion]:
         if self.engine.version != version:
             raise QrefitError(other_version("The embedded engine", self.engine.version, version))
+        vocabulary = self.engine._model.config.get_text_config().vocab_size
+        rows = max(_SCORE_BYTES // (4 * vocabulary * sampling.max_tokens), 1)
+        batches = (prompts[first : first + rows] for first in range(0, len(prompts), rows))
+        return [completion for batch in batches for completion in self._generate(batch, sampling)]
+
+    def _generate(self, prompts: Sequence[list[int]], sampling: Sampling) -> list[Completion]:
         width, padding = max(map(len, prompts)), sampling.stop_tokens[0]
         # Scores are after truncation. Without supports, the trainer normalizes over the whole vocabulary.
         raw = sampling.truncates and not sampling.supports
