@@ -49,6 +49,12 @@ def settings(arguments):
     return Settings.from_json(json.loads(json.dumps(arguments))["model_loader_extra_config"])
 
 
+def test_a_sync_is_left_some_memory_unless_the_user_decides(folder):
+    assert launch_args(folder, MIXED)["gpu_memory_utilization"] == 0.9
+    assert launch_args(folder, MIXED, gpu_memory_utilization=0.5)["gpu_memory_utilization"] == 0.5
+    assert "gpu_memory_utilization" not in launch_args(folder, MIXED, kv_cache_memory_bytes=1 << 20)
+
+
 def test_a_framework_s_own_arguments_are_kept(folder):
     theirs = {"worker_extension_cls": "theirs.Extension", "enable_sleep_mode": True, "data_parallel_size": 2}
     arguments = launch_args(folder, MIXED, load_format="dummy", quantization=None, hf_overrides={}, **theirs)

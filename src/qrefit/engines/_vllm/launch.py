@@ -19,6 +19,7 @@ from qrefit.engines._vllm.unsupported import refuse_arguments
 from qrefit.engines.sglang._configuration import allowing_unused_patterns, require_same_formats
 
 _FROM_BF16 = "Start from the BF16 checkpoint, or with load_format='dummy', a recipe and a first sync."
+_MEMORY_SHARE = 0.9  # By default vLLM 0.35 takes all of the GPU, and a sync needs room for a few layers.
 
 
 def launch_args(model: str | os.PathLike[str], recipe: Recipe | None = None, **vllm_args: Any) -> dict[str, Any]:
@@ -61,7 +62,9 @@ def engine_args(model: str | os.PathLike[str], recipe: Recipe | None, given: Map
     if stored and not quantization:
         raise RecipeError(f"{path} is quantized, and the recipe quantizes no layer of it. `qrefit plan` says why.")
     settings = Settings(path, revision, manifest.recipe, manifest.digest, prequantized=prequantized, dummy=dummy)
+    sized = given.get("gpu_memory_utilization") or given.get("kv_cache_memory_bytes")
     return {
+        **({} if sized else {"gpu_memory_utilization": _MEMORY_SHARE}),
         "model": path,
         "served_model_name": given.get("served_model_name") or [os.path.expanduser(model)],
         "dtype": _dtype(config, given),

@@ -83,13 +83,18 @@ class _Worker(Rank):
 
     def __init__(self, receiver: Receiver, model: nn.Module) -> None:
         super().__init__(receiver, flush=lambda: None)  # The pause has dropped the caches, and nothing ran since.
-        self._model: nn.Module | None = model
+        self._model, self._knows_caches = model, False
 
     def handle(self, message: Message) -> Message:
-        if self._model is not None:  # The cache is made after the rank, and before its first step.
+        if not self._knows_caches:  # The cache is made after the rank, and before its first step.
             caches = tree_leaves([getattr(module, "kv_cache", None) for module in self._model.modules()])
             self.receiver.leave_alone(filter(has_bytes, caches))
-            self._model = None
+            self._knows_caches = True
+        if message.get("op") == "sleep":
+            # In 0.24, latent attention keeps its last prefill's workspace, which wakes only with the cache.
+            for module in self._model.modules():
+                if hasattr(backend := getattr(module, "prefill_backend", None), "_prefill_metadata"):
+                    vars(backend)["_prefill_metadata"] = None
         return super().handle(message)
 
 
