@@ -112,7 +112,7 @@ def test_the_rollout_follows_the_actor(job, weights):
     job.train_to(weights[1])
     job.update(7)
     assert job.differing(weights[1]) == [] != job.differing(weights[0])
-    assert job.server.get_update()[0]["gathered"] == 0
+    assert job.server.get_metrics()["gathered"] == 0
     assert job.generate()["global_steps"] == 7 and not torch.equal(job.logprobs(), first)
     url, _ = job.server.get_link_arguments()
     assert requests.get(f"{url}/model_info", timeout=60).json()["weight_version"] == "7"
@@ -194,7 +194,7 @@ def test_shards_that_a_link_cannot_read_are_gathered_instead(job, weights):
     job.train_to(weights[1])
     job.server.sleep()
     assert all(job.on_ranks(update))
-    assert job.server.get_update()[0]["gathered"] == 1 and job.differing(weights[1]) == []
+    assert job.server.get_metrics()["gathered"] == 1 and job.differing(weights[1]) == []
 
 
 def test_a_checkpoint_engines_stream_with_one_buffer(job, weights):

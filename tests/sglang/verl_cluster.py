@@ -3,6 +3,7 @@
 It keeps Ray on this host, and has every update compared with verl's own gathered weights.
 """
 
+import importlib
 import json
 import os
 import socket
@@ -10,6 +11,7 @@ import socket
 import ray._common.usage.usage_lib
 import ray._private.accelerators.tpu
 import ray._private.node
+import ray._private.worker
 import torch.distributed as dist
 
 import qrefit
@@ -42,13 +44,17 @@ def audit_updates(module):
     module.Updater.update = audited
 
 
+def fork_vllm(_):
+    """Within Ray, vLLM would start each of its processes anew, without what the tests' platform has changed."""
+    importlib.import_module("vllm.utils.system_utils").is_in_ray_actor = lambda: False
+
+
 def keep_cpu_engine(_):
     os.environ["SGLANG_USE_CPU_ENGINE"] = "1"  # verl deletes it once it has imported SGLang.
 
 
+ray._private.worker.global_worker.original_visible_accelerator_ids.clear()  # vLLM imports Ray with the GPUs hidden.
 verl_job.use_cpu()
 dist.init_process_group = one_backend(dist.init_process_group)
-watch(
-    {},
-    {"qrefit.integrations.verl._updater": audit_updates, "qrefit.integrations.verl._server": keep_cpu_engine},
-)
+after = {"_updater": audit_updates, "_on_sglang": keep_cpu_engine, "_on_vllm": fork_vllm}
+watch({}, {f"qrefit.integrations.verl.{name}": step for name, step in after.items()})

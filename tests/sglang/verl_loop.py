@@ -6,26 +6,31 @@ import os
 import subprocess
 import sys
 import tempfile
+import zlib
 from pathlib import Path
 from typing import NamedTuple
 
 import pandas
+import pytest
 import tokenizers
 import transformers
 
 from qrefit._selftest.model import CONFIG, write_model
 from tests.sglang import verl_job
-from tests.sglang.harness import cpu_flags
 
 STEPS = 3
+K3 = 2e-3  # With QAT it is a tenth of this, and without it three times as much.
 # Ending the first process of a namespace ends all of Ray's.
 ISOLATED = ["unshare", "--map-root-user", "--net", "--pid", "--fork", "--mount-proc", "--kill-child"]
+needs_a_namespace = pytest.mark.skipif(
+    subprocess.run([*ISOLATED, "true"], check=False).returncode != 0, reason="Ray needs a network namespace"
+)
 WARM = Path(__file__).with_name("warm_python.py")
 START = f"""
 import fcntl, socket, struct, subprocess, sys
 fcntl.ioctl(socket.socket(), 0x8914, struct.pack("16sH22x", b"lo", 1))  # SIOCSIFFLAGS, IFF_UP
-subprocess.run([sys.executable, {str(WARM)!r}, "--listen", sys.argv[1]], check=True)
-sys.exit(subprocess.call([sys.executable, "-S", {str(WARM)!r}, *sys.argv[1:]]))
+subprocess.run([sys.executable, {str(WARM)!r}, "--listen", sys.argv[2], sys.argv[1]], check=True)
+sys.exit(subprocess.call([sys.executable, "-S", {str(WARM)!r}, *sys.argv[2:]]))
 """
 RAY = {
     "RAY_USAGE_STATS_ENABLED": "0",
@@ -39,6 +44,13 @@ RAY = {
 }
 
 
+class Engine(NamedTuple):
+    name: str
+    module: str  # The one whose import takes longest.
+    flags: dict
+    model: dict  # How it differs from the self-test's.
+
+
 class Run(NamedTuple):
     metrics: list[dict]  # What verl logged for each step.
     audits: list[dict]  # For each update and server: see `verl_cluster`.
@@ -47,12 +59,13 @@ class Run(NamedTuple):
 
 def compute_score(solution_str, **_):
     """The reward. It differs between the answers to one prompt, so that every step has a gradient."""
-    return sum(solution_str.encode()) % 17
+    return zlib.crc32(solution_str.encode()) / 2**32
 
 
-def save_model(folder):
+def save_model(folder, changes):
     """Rounding its experts moves its output, and no near tie in a router does."""
-    write_model(CONFIG | {"vocab_size": 256, "hidden_size": 256, "num_experts": 4, "num_experts_per_tok": 4}, folder, 0)
+    small = {"vocab_size": 256, "hidden_size": 256, "num_experts": 4, "num_experts_per_tok": 4}
+    write_model(CONFIG | small | changes, folder, 0)
     special = {"pad_token": "<|pad|>", "eos_token": "<|im_end|>"}
     letters = [*special.values(), *map(chr, range(2, 256))]
     inner = tokenizers.Tokenizer(tokenizers.models.BPE({letter: n for n, letter in enumerate(letters)}, []))
@@ -63,9 +76,9 @@ def save_model(folder):
     tokenizer.save_pretrained(folder)
 
 
-def arguments(folder, gpus, rollout):
-    flags = cpu_flags(sleep_on_idle=True, enable_memory_saver=False)
-    section = [f"rollout.engine_kwargs.sglang.{name}={value}" for name, value in flags.items()]
+def arguments(engine, folder, gpus, rollout):
+    section = [f"rollout.engine_kwargs.{engine.name}.{name}={value}" for name, value in engine.flags.items()]
+    section += [f"rollout.name={engine.name}"]
     section += ["model.load_tokenizer=true", "actor.ppo_mini_batch_size=2", "actor.use_torch_compile=false"]
     section += ["actor.optim.lr=1e-3", "rollout.n=2", "rollout.tensor_model_parallel_size=1"]
     section += ["rollout.agent.num_workers=1", "rollout.calculate_log_probs=true"]
@@ -100,11 +113,11 @@ def lines(path):
     return [json.loads(line) for line in path.read_text().splitlines()]
 
 
-def run(*rollout, gpus=1, others=(), environment=()):
+def run(engine, *rollout, gpus=1, others=(), environment=()):
     """`rollout` are overrides under `actor_rollout_ref`, and `others` whole ones."""
     with tempfile.TemporaryDirectory() as scratch:  # Ray's sockets need a short path.
         folder = Path(scratch)
-        save_model(folder / "model")
+        save_model(folder / "model", engine.model)
         row = {"data_source": "words", "reward_model": {"style": "rule", "ground_truth": ""}}
         prompts = [[{"role": "user", "content": f"Count to {n}."}] for n in range(10, 42)]
         rows = [row | {"prompt": prompt, "extra_info": {"index": n}} for n, prompt in enumerate(prompts)]
@@ -121,11 +134,23 @@ def run(*rollout, gpus=1, others=(), environment=()):
             "HF_DATASETS_CACHE": str(folder / "datasets"),
             "PYTHONUNBUFFERED": "1",
         }
-        trainer = ["-m", "verl.trainer.main_ppo", *arguments(folder, gpus, rollout), *others]
-        command, status = [*ISOLATED, sys.executable, "-c", START, folder / "warm", *trainer], None
+        trainer = ["-m", "verl.trainer.main_ppo", *arguments(engine, folder, gpus, rollout), *others]
+        command, status = [*ISOLATED, sys.executable, "-c", START, engine.module, folder / "warm", *trainer], None
         with (folder / "log").open("w") as log, contextlib.suppress(subprocess.TimeoutExpired):
             status = subprocess.run(command, env=variables, cwd=folder, stdout=log, stderr=log, timeout=800).returncode
         text = (folder / "log").read_text(errors="replace")
         print(text)
         assert status == 0
         return Run([line["data"] for line in lines(folder / "metrics")], lines(folder / "audits"), text)
+
+
+def assert_follows(run, *, servers=1, gathered=False):
+    for metrics in run.metrics:
+        print({key: value for key, value in metrics.items() if key.startswith("qrefit/") or "k3" in key})
+    assert [each["qrefit/version"] for each in run.metrics] == list(range(1, STEPS + 1))
+    assert all(each["qrefit/gathered"] == gathered for each in run.metrics)
+    assert all(each["qrefit/sync_seconds"] >= each["qrefit/pause_seconds"] > 0 for each in run.metrics)
+    assert all(each["actor/grad_norm"] > 0 and each["rollout_corr/k3_kl"] < K3 for each in run.metrics)
+    assert len({each["url"] for each in run.audits}) == servers
+    seen = sorted((each["step"], each["version"], each["differing"]) for each in run.audits)
+    assert seen == [(step, step, []) for step in range(STEPS + 1) for _ in range(servers)]

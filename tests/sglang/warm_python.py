@@ -1,7 +1,8 @@
 """An interpreter that has already imported the large libraries. A verl job starts a dozen processes that need them.
 
-`warm_python.py --listen ADDRESS` does the imports, in the background. `python -S warm_python.py ADDRESS ARGUMENTS`
-then acts as `python ARGUMENTS` would: a fork of the listener takes over its arguments, environment and output.
+`warm_python.py --listen ADDRESS MODULES` does the imports, in the background.
+`python -S warm_python.py ADDRESS ARGUMENTS` then acts as `python ARGUMENTS` would: a fork of the listener takes over
+its arguments, environment and output.
 """
 
 import importlib
@@ -11,8 +12,8 @@ import signal
 import sys
 from multiprocessing import connection, reduction
 
-# Not Ray or verl, which read their settings from the environment as they are imported.
-PRELOADED = "torch.distributed.fsdp tensordict pandas datasets peft hydra sglang.srt.entrypoints.http_server"
+# Not verl, which loads its plugins as it is imported.
+PRELOADED = "torch.distributed.fsdp tensordict pandas datasets peft hydra"
 PRELOADED += " transformers.models.qwen3_moe.modeling_qwen3_moe transformers.models.auto.processing_auto"
 
 
@@ -22,6 +23,8 @@ def become(caller):
     for output in (1, 2):
         os.dup2(reduction.recv_handle(caller), output)
     os.environ.update(environment)
+    if os.environ.get("CUDA_VISIBLE_DEVICES") == "":  # vLLM needs that only as it is imported. Ray would see no GPU.
+        del os.environ["CUDA_VISIBLE_DEVICES"]
     os.chdir(folder)
     sys.argv = [each for each in arguments if each not in ("-u", "-m")]
     if "-m" in arguments:
@@ -31,12 +34,12 @@ def become(caller):
     caller.send("done")
 
 
-def listen(address):
+def listen(address, others):
     sys.path.pop(0)  # This folder's files would hide packages of their names.
     listener = connection.Listener(address, backlog=64)
     if os.fork():  # Callers can connect from now on, and wait until the imports are done.
         os._exit(0)
-    for name in PRELOADED.split():
+    for name in (*PRELOADED.split(), *others):
         importlib.import_module(name)
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
     while True:
@@ -58,6 +61,6 @@ def call(address, arguments):
 
 if __name__ == "__main__":
     if sys.argv[1] == "--listen":
-        listen(sys.argv[2])
+        listen(sys.argv[2], sys.argv[3:])
     else:
         call(sys.argv[1], sys.argv[2:])

@@ -6,6 +6,7 @@ other layers take their own plain PyTorch paths.
 
 import importlib
 import os
+from types import SimpleNamespace
 
 import qrefit_cpu_sleep
 import torch
@@ -52,3 +53,6 @@ class PlainCpu(CpuPlatform):
         vllm_config.compilation_config.custom_ops = ["none"]
         if not hasattr(CpuPlatform, "register_triton_kernel_overrides"):  # vLLM 0.24 does not call it.
             cls.register_triton_kernel_overrides()
+            # Its sampler calls a function of CUDA's library, which the interpreter lacks.
+            sampler = importlib.import_module("vllm.v1.worker.gpu.sample.gumbel")
+            sampler.tldevice = SimpleNamespace(log1p=lambda x: sampler.tl.log(1 + x))

@@ -5,7 +5,6 @@ import sys
 
 ENVIRONMENT = {
     "TRITON_INTERPRET": "1",
-    "CUDA_VISIBLE_DEVICES": "",  # With this, vLLM keeps Triton although it has no driver.
     "VLLM_CPU_CI_ENV": "1",
     "VLLM_CPU_OMP_THREADS_BIND": "nobind",
     "VLLM_HOST_IP": "127.0.0.1",
@@ -20,6 +19,7 @@ ENVIRONMENT = {
 def install():
     for name, value in ENVIRONMENT.items():
         os.environ.setdefault(name, value)
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""  # With this, vLLM keeps Triton although it has no driver.
     sys.dont_write_bytecode = False  # Without cached bytecode, most of a start is compiling.
 
 

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from qrefit._qat import enable_qat, megatron
-from qrefit._qat.switch import suspended
+from qrefit._qat.switch import suspended, transformers_model
 from qrefit._recipe import Recipe
 from qrefit.integrations.verl import _internals
 from qrefit.integrations.verl._config import recipe_of
@@ -33,8 +33,16 @@ class Actor:
             return
         if megatron.is_megatron(model):
             enable_qat(model, recipe, config=self.engine.model_config.local_path)
-        else:
+            return
+        # verl's masters are float32, so its model does not say what they are rounded to first.
+        config = transformers_model(model, recipe).config
+        stated = config.dtype
+        if _internals.computes_in_float16(self.engine) and self.rollout.get("dtype") == "float16":
+            config.dtype = torch.float16
+        try:
             enable_qat(model, recipe, merge_lora=not self._serves_adapter)
+        finally:
+            config.dtype = stated
 
     def follow(self, served: Recipe) -> None:
         """Has QAT take on what only the engine knew: how its kernels round, and which layers it keeps wide."""

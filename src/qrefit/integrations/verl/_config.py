@@ -81,6 +81,10 @@ def refuse_unsupported(rollout: Any, *, lora_as_adapter: bool) -> None:
         raise RecipeError("rollout.custom.qrefit.check cannot run with LoRA served as an adapter. Leave it out.")
     if rollout.checkpoint_engine.backend == "delta_sharded":
         raise RecipeError(DELTA)
+    if lora_as_adapter and rollout.get("name") == "vllm":
+        raise RecipeError(
+            "On vLLM, qrefit cannot serve LoRA as an adapter. Set actor_rollout_ref.model.lora.merge=true."
+        )
     if lora_as_adapter and (rollout.checkpoint_engine.backend != "naive" or rollout.disaggregation.enabled):
         raise RecipeError(
             "LoRA can be served as an adapter only by a server that shares the actor's GPUs, and that both prefills "

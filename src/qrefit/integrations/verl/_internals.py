@@ -1,4 +1,4 @@
-"""verl 0.9.1's private names, and what it expects of SGLang. A release that moves one breaks only this file.
+"""verl 0.9.1's private names, and what it expects of the engines. A release that moves one breaks only this file.
 
 Every verl process imports this, so it imports nothing heavy until a job asks for qrefit.
 """
@@ -14,7 +14,7 @@ import os
 import pkgutil
 import warnings
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 from qrefit._errors import QrefitError, RecipeError
 from qrefit.integrations.verl._imports import watch
@@ -22,9 +22,35 @@ from qrefit.integrations.verl._imports import watch
 VERSION = "0.9.1"
 BACKEND = "qrefit"  # As a value of `rollout.checkpoint_engine.backend`.
 _ROLLOUT = "verl.workers.rollout"
-_ADAPTER = f"{_ROLLOUT}.sglang_rollout.sglang_rollout"
-_SERVER = f"{_ROLLOUT}.sglang_rollout.async_sglang_server"
 _ENGINE = "sglang.srt.entrypoints.engine"
+
+
+class _Stock(NamedTuple):
+    """verl's own parts for one engine."""
+
+    adapter: str  # The module.
+    server: str  # The module, of the server and the replica.
+    server_class: str
+    replica_class: str
+    formats: tuple[str, ...]  # The values of `rollout.quantization` that it takes.
+
+
+_STOCK = {
+    "sglang": _Stock(
+        f"{_ROLLOUT}.sglang_rollout.sglang_rollout",
+        f"{_ROLLOUT}.sglang_rollout.async_sglang_server",
+        "SGLangHttpServer",
+        "SGLangReplica",
+        ("fp8",),
+    ),
+    "vllm": _Stock(
+        f"{_ROLLOUT}.vllm_rollout.vllm_rollout",
+        f"{_ROLLOUT}.vllm_rollout.vllm_async_server",
+        "vLLMHttpServer",
+        "vLLMReplica",
+        ("fp8", "torchao", "ascend"),
+    ),
+}
 
 _replaced: dict[str, Any] = {}
 _ours: dict[str, str] = {}
@@ -34,14 +60,20 @@ _unlogged: dict[str, float] = {}
 
 def asks_for_qrefit(rollout: Any) -> bool:
     """Whether `quantization` has a value that verl itself refuses. A plain `fp8` stays verl's own."""
-    if rollout.get("name") != "sglang":
+    if (engine := rollout.get("name")) not in _STOCK:
         return False
-    if rollout.get("quantization") in (None, "fp8"):
+    qat, is_name = rollout.get("qat") or {}, isinstance(rollout.get("quantization"), str)
+    if engine == "vllm" and is_name and qat.get("enable") and qat.get("quantization_config_path"):
+        return False  # verl's own QAT, under which it never reads `quantization`.
+    if rollout.get("quantization") in (None, *_STOCK[engine].formats):
         if "qrefit" in (rollout.get("custom") or {}):
-            raise RecipeError(
+            unused = (
                 "rollout.custom.qrefit is set, but rollout.quantization leaves the rollout to verl. "
                 "Write it as a block, such as {linear: fp8, moe: fp8}, or remove rollout.custom.qrefit."
             )
+            if engine == "sglang":
+                raise RecipeError(unused)
+            warnings.warn(unused, stacklevel=1)  # Such jobs run with earlier releases, which left vLLM alone.
         return False
     if _failures:
         raise QrefitError(f"qrefit cannot extend this verl: {_failures[0]}. Use verl {VERSION}.")
@@ -58,16 +90,17 @@ def is_new_sglang() -> bool:
 
 
 def install(**parts: str) -> None:
-    """Each argument names one of qrefit's parts as `module:name`. It is imported once a job asks for qrefit."""
+    """Each argument names one of qrefit's parts for `resolve_name`. It is imported once a job asks for qrefit."""
     _ours.update(parts)
-    after = {
+    after: dict[str, Callable[..., None]] = {
         f"{_ROLLOUT}.base": _register_adapter,
-        _SERVER: _extend_replica,
+        **{stock.server: functools.partial(_extend_replica, engine) for engine, stock in _STOCK.items()},
         "verl.checkpoint_engine.base": _extend_checkpoint_engines,
         "verl.utils.tracking": _extend_tracking,
         "verl.workers.engine_workers": _extend_worker,
     }
-    watch({_ADAPTER: _deferring(_alias_moved_names)}, {name: _deferring(step) for name, step in after.items()})
+    before = {_STOCK["sglang"].adapter: _deferring(_alias_moved_names)}
+    watch(before, {name: _deferring(step) for name, step in after.items()})
 
 
 def _our(part: str) -> Any:
@@ -87,27 +120,29 @@ def _deferring(step: Callable[..., None]) -> Callable[..., None]:
 
 
 def _register_adapter(base: Any) -> None:
-    _replaced["adapter"] = base._ROLLOUT_REGISTRY["sglang", "async"]
-    base._ROLLOUT_REGISTRY["sglang", "async"] = f"{__name__}.make_adapter"
+    for engine in _STOCK:
+        _replaced[engine] = ":".join(base._ROLLOUT_REGISTRY[engine, "async"].rsplit(".", 1))
+        base._ROLLOUT_REGISTRY[engine, "async"] = f"{__name__}.make_adapter"
 
 
 def make_adapter(config: Any, *args: Any, **kwargs: Any) -> Any:
-    if not asks_for_qrefit(config):
-        return pkgutil.resolve_name(":".join(_replaced["adapter"].rsplit(".", 1)))(config, *args, **kwargs)
-    return _our("adapter")(config, *args, **kwargs)
+    engine = config.get("name")
+    make = _our(engine).Adapter if asks_for_qrefit(config) else pkgutil.resolve_name(_replaced[engine])
+    return make(config, *args, **kwargs)
 
 
-def _extend_replica(module: Any) -> None:
+def _extend_replica(engine: str, module: Any) -> None:
     """The replica of separate prefill and decode servers derives from this one."""
-    stock = module.SGLangReplica.__init__
+    replica_class = getattr(module, _STOCK[engine].replica_class)
+    stock = replica_class.__init__
 
     @functools.wraps(stock)
     def __init__(replica: Any, *args: Any, **kwargs: Any) -> None:
         stock(replica, *args, **kwargs)
         if asks_for_qrefit(replica.config):
-            replica.server_class = module.ray.remote(_our("server"))
+            replica.server_class = module.ray.remote(_our(engine).Server)
 
-    module.SGLangReplica.__init__ = __init__
+    replica_class.__init__ = __init__
 
 
 def _extend_worker(workers: Any) -> None:
@@ -162,9 +197,9 @@ async def _on_actor(manager: Any, method: str, argument: Any) -> list[Any]:
 
 
 async def _conclude_update(manager: Any, servers: list[Any]) -> None:
-    metrics, serving = zip(*await asyncio.gather(*(server.get_update.remote() for server in servers)), strict=True)
-    if all(serving):
-        metrics += tuple(await _on_actor(manager, "run_due_check", manager.backend))
+    metrics = await asyncio.gather(*(server.get_metrics.remote() for server in servers))
+    if all(await asyncio.gather(*(server.can_generate.remote() for server in servers))):
+        metrics += await _on_actor(manager, "run_due_check", manager.backend)
     for key in {key for each in metrics for key in each}:
         _unlogged[f"qrefit/{key}"] = max(each[key] for each in metrics if key in each)
 
@@ -195,8 +230,12 @@ def _alias_moved_names() -> None:
 # In the server's actor.
 
 
-def stock_server() -> Any:
-    return importlib.import_module(_SERVER).SGLangHttpServer
+def stock_server(engine: str) -> Any:
+    return getattr(importlib.import_module(_STOCK[engine].server), _STOCK[engine].server_class)
+
+
+def stock_worker_extension() -> Any:
+    return importlib.import_module(f"{_ROLLOUT}.vllm_rollout.utils").vLLMColocateWorkerExtension
 
 
 def _changed(config: Any, **fields: Any) -> Any:
@@ -207,9 +246,9 @@ def _changed(config: Any, **fields: Any) -> Any:
 
 
 @contextlib.contextmanager
-def launching(server: Any, revise: Callable[[dict[str, Any]], dict[str, Any]]) -> Iterator[None]:
+def launching_sglang(server: Any, revise: Callable[[dict[str, Any]], dict[str, Any]]) -> Iterator[None]:
     """Within this, verl's `launch_server` sees no `quantization`, and its finished arguments go through `revise`."""
-    module: Any = importlib.import_module(_SERVER)
+    module: Any = importlib.import_module(_STOCK["sglang"].server)
     config, server_args, set_environment = server.config, module.ServerArgs, module._set_envs_and_config
 
     # verl looks for this field with `dataclasses.fields`, and 1.0.1's ServerArgs is no dataclass.
@@ -235,8 +274,30 @@ def launching(server: Any, revise: Callable[[dict[str, Any]], dict[str, Any]]) -
         server.config, module.ServerArgs, module._set_envs_and_config = config, server_args, set_environment
 
 
+@contextlib.contextmanager
+def launching_vllm(
+    server: Any, revise: Callable[[dict[str, Any]], dict[str, Any]], extension: str, wrap: Callable[[Any], Any]
+) -> Iterator[None]:
+    """Within this, verl quantizes nothing, its arguments go through `revise`, and its app through `wrap`."""
+    module: Any = importlib.import_module(_STOCK["vllm"].server)
+    command_line, serve = module.build_cli_args_from_config, module.run_uvicorn
+
+    def revised_command_line(arguments: dict[str, Any]) -> Any:
+        return command_line(revise(arguments) | {"model": None})  # verl has put the model first.
+
+    def serve_wrapped(app: Any, *args: Any, **kwargs: Any) -> Any:
+        return serve(wrap(app), *args, **kwargs)
+
+    server._apply_quantization, server._get_worker_extension_cls = lambda: (None, {}), lambda: extension
+    module.build_cli_args_from_config, module.run_uvicorn = revised_command_line, serve_wrapped
+    try:
+        yield
+    finally:
+        module.build_cli_args_from_config, module.run_uvicorn = command_line, serve
+
+
 def is_paused(server: Any) -> bool:
-    return bool(server.tokenizer_manager.is_pause)
+    return bool(server._submission_paused if server.config.name == "vllm" else server.tokenizer_manager.is_pause)
 
 
 def given_key(arguments: dict[str, Any]) -> str | None:
@@ -248,8 +309,8 @@ def given_key(arguments: dict[str, Any]) -> str | None:
 # In a trainer's rank, or a checkpoint engine's.
 
 
-def stock_adapter() -> Any:
-    return importlib.import_module(_ADAPTER).ServerAdapter
+def stock_adapter(engine: str) -> Any:
+    return importlib.import_module(_STOCK[engine].adapter).ServerAdapter
 
 
 def lora_as_adapter(model_config: Any) -> bool:
@@ -264,9 +325,9 @@ def led_servers(adapter: Any) -> list[Any]:
     """The actors of the servers that this rank leads. verl's own way there builds a client that 1.0.1 breaks."""
     if adapter.rollout_rank != 0:
         return []
-    replica, apart = adapter.replica_rank, adapter.config.disaggregation
-    decoders = (f"sglang_server_decode_{replica}_{n}" for n in range(apart.decode_replicas if apart.enabled else 0))
-    return [importlib.import_module("ray").get_actor(name) for name in (f"sglang_server_{replica}_0", *decoders)]
+    prefix, replica, apart = f"{adapter.config.name}_server", adapter.replica_rank, adapter.config.disaggregation
+    decoders = (f"{prefix}_decode_{replica}_{n}" for n in range(apart.decode_replicas if apart.enabled else 0))
+    return [importlib.import_module("ray").get_actor(name) for name in (f"{prefix}_{replica}_0", *decoders)]
 
 
 def why_gathered(engine: Any) -> str | None:
@@ -281,6 +342,11 @@ def why_gathered(engine: Any) -> str | None:
     return None
 
 
+def computes_in_float16(engine: Any) -> bool:
+    """Of an FSDP engine."""
+    return str((engine.engine_config.mixed_precision or {}).get("param_dtype")) in ("16", "fp16", "float16")
+
+
 def why_unchecked(engine: Any, rollout: Any, *, insisted: bool) -> str | None:
     """What keeps `Link.check` from running the actor."""
     if engine.engine_config.strategy == "megatron":
@@ -288,6 +354,8 @@ def why_unchecked(engine: Any, rollout: Any, *, insisted: bool) -> str | None:
     patched = any(getattr(each.forward, "__module__", "").startswith("verl.") for each in engine.module.modules())
     if patched or engine.ulysses_sequence_parallel_size > 1:
         return "verl has changed the model's forward pass, as for images, fused kernels or sequence parallelism."
+    if computes_in_float16(engine) != (rollout.get("dtype") == "float16"):
+        return "Only one of the actor and the rollout is in float16, so they round the master weights differently."
     if rollout.disaggregation.enabled:
         return "A check cannot run on separate prefill and decode servers."
     if engine.is_param_offload_enabled and not insisted:

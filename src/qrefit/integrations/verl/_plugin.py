@@ -7,8 +7,8 @@ that verl alone refuses.
 from qrefit.integrations.verl._internals import install
 
 install(
-    adapter=f"{__package__}._adapter:Adapter",
-    server=f"{__package__}._server:Server",
+    sglang=f"{__package__}._on_sglang",
+    vllm=f"{__package__}._on_vllm",
     with_actor=f"{__package__}._actor:with_actor",
     checkpoint_engine=f"{__package__}._checkpoint_engine:CheckpointEngine",
     run_due_check=f"{__package__}._updater:run_due_check",

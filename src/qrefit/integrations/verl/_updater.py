@@ -14,6 +14,7 @@ from qrefit._connect import connect
 from qrefit._errors import QrefitError, RecipeError, SyncError
 from qrefit._link import Link, SyncReport
 from qrefit._qat import megatron
+from qrefit._recipe import Recipe
 from qrefit._weights.lora import alpha_of
 from qrefit.integrations.verl import _internals
 from qrefit.integrations.verl._actor import Actor, Weights
@@ -97,13 +98,25 @@ class Updater:
         def lead() -> T | None:
             if not self._addresses:
                 return None
-            link = self._plain = self._plain or self._connect(**self._options)
+            if self._plain is None:
+                self._plain = self._connect(**self._options)
+                self._warn_of_other_activations(self._plain.recipe)
+            link = self._plain
             try:
                 return call(link)
             finally:
                 link._free_buffers()  # The KV cache is about to come back, and then the trainer needs the memory.
 
         return finish(lead, stream)
+
+    def _warn_of_other_activations(self, served: Recipe) -> None:
+        """A link that gets only a stream cannot see the actor's QAT."""
+        if served.activations != self._recipe.activations:
+            spelled = str(served.activations).lower().replace("'", "")
+            logger.warning(
+                "QAT would round activations otherwise than the server's kernels do. "
+                f"If you use it, add `activations: {spelled}` to rollout.quantization."
+            )
 
     def _send_adapter(self, stream: Iterable[Any], adapter: Any) -> Metrics:
         started = time.perf_counter()

@@ -1,18 +1,18 @@
-"""verl's SGLang server, launched with `launch_args`. It is a Ray actor."""
+"""verl's server and rollout adapter for SGLang, launched with `launch_args`."""
 
 import asyncio
 import copy
 import functools
 import secrets
-import warnings
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable
 from typing import Any
 
 from qrefit._recipe import Recipe
 from qrefit.engines.sglang import launch_args
-from qrefit.engines.sglang._settings import Settings
 from qrefit.integrations.verl import _internals
 from qrefit.integrations.verl._config import recipe_of, refuse_unsupported
+from qrefit.integrations.verl._roles import Refittable, Refitting
+from qrefit.integrations.verl._stream import together
 
 _ALL_TAGS = ("kv_cache", "weights", "cuda_graph")
 
@@ -38,19 +38,15 @@ class Memory:
         return apply
 
 
-class Server(_internals.stock_server()):  # type: ignore[misc]
+class Server(Refittable, _internals.stock_server("sglang")):  # type: ignore[misc]
     """verl's SGLang server, launched for qrefit."""
-
-    _key: str | None = None
-    _metrics: Mapping[str, float] = {}
 
     async def launch_server(self, master_address: str | None = None, master_port: int | None = None) -> None:
         refuse_unsupported(self.config, lora_as_adapter=_internals.lora_as_adapter(self.model_config))
-        with _internals.launching(self, functools.partial(self._revise, recipe_of(self.config))):
+        with _internals.launching_sglang(self, functools.partial(self._revise, recipe_of(self.config))):
             await super().launch_server(master_address, master_port)
         if self.node_rank == 0:
             self._memory = Memory(self.tokenizer_manager)
-            self._warn_of_other_activations()
 
     def _revise(self, recipe: Recipe, arguments: dict[str, Any]) -> dict[str, Any]:
         self._key = _internals.given_key(arguments)
@@ -62,33 +58,8 @@ class Server(_internals.stock_server()):  # type: ignore[misc]
             arguments |= {"attn_dp_size": arguments["dp_size"], "dp_size": 1}
         return launch_args(arguments["model_path"], recipe, **arguments)
 
-    def _warn_of_other_activations(self) -> None:
-        """A link that gets only a stream cannot see this. Nor can a server see every `qat` block."""
-        settings = Settings.from_server_args(self.tokenizer_manager.server_args)
-        if not settings:
-            return
-        served = settings.recipe.activations if settings.kernels is None else settings.kernels
-        if served != recipe_of(self.config).activations:
-            spelled = str(served).lower().replace("'", "")
-            warnings.warn(
-                "Unless the actor sends its shards, QAT rounds activations otherwise than this server's kernels do. "
-                f"If you use it, add `activations: {spelled}` to rollout.quantization.",
-                stacklevel=1,
-            )
-
-    def get_link_arguments(self) -> tuple[str, str | None]:
-        """The URL and the key."""
-        host, port = self.get_server_address()
-        return f"http://{f'[{host}]' if ':' in host else host}:{port}", self._key
-
-    async def record_update(self, step: int | None, metrics: Mapping[str, float]) -> None:
-        self._metrics = metrics
-        if step is not None:
-            await self.set_global_steps(step)
-
-    def get_update(self) -> tuple[Mapping[str, float], bool]:
-        """The last update's metrics, and whether a request would run now."""
-        return self._metrics, not (self._memory.released or _internals.is_paused(self))
+    async def can_generate(self) -> bool:
+        return not (self._memory.released or _internals.is_paused(self))
 
     async def release_memory(self, tags: list[str]) -> None:
         from sglang.srt.managers.io_struct import ReleaseMemoryOccupationReqInput
@@ -99,3 +70,19 @@ class Server(_internals.stock_server()):  # type: ignore[misc]
         from sglang.srt.managers.io_struct import ResumeMemoryOccupationReqInput
 
         await self.tokenizer_manager.resume_memory_occupation(ResumeMemoryOccupationReqInput(tags=tags))
+
+
+class Adapter(Refitting, _internals.stock_adapter("sglang")):  # type: ignore[misc]
+    """Sleep and wake go through the server's actor: verl's HTTP client has no key, and resends after a minute."""
+
+    async def resume(self, tags: list[str]) -> None:
+        if self.config.free_cache_engine:
+            await together(self._on_servers(lambda server: server.resume_memory.remote(tags)))
+
+    async def release(self) -> None:
+        tags = ["kv_cache"] if _internals.lora_as_adapter(self.model_config) else ["kv_cache", "weights"]
+        if self.config.free_cache_engine:
+            await together(self._on_servers(lambda server: server.release_memory.remote(tags)))
+
+    async def _on_servers(self, call: Callable[[Any], Any]) -> None:
+        await asyncio.gather(*map(call, _internals.led_servers(self)))

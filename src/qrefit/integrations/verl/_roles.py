@@ -1,7 +1,6 @@
-"""verl's rollout adapter, with a link in place of SGLang's update route. Every rank has one."""
+"""What qrefit adds to verl's server and to its rollout adapter, whichever the engine."""
 
-import asyncio
-from collections.abc import Callable
+from collections.abc import Mapping
 from typing import Any
 
 from qrefit._errors import RecipeError
@@ -11,25 +10,39 @@ from qrefit.integrations.verl._stream import together
 from qrefit.integrations.verl._updater import Updater
 
 
-class Adapter(_internals.stock_adapter()):  # type: ignore[misc]
-    """Sleep and wake go through the server's actor: verl's HTTP client has no key, and resends after a minute."""
+class Refittable:
+    """Mixed into a server, which is a Ray actor."""
+
+    get_server_address: Any
+    set_global_steps: Any
+    _key: str | None = None
+    _metrics: Mapping[str, float] = {}
+
+    def get_link_arguments(self) -> tuple[str, str | None]:
+        """The URL and the key."""
+        host, port = self.get_server_address()
+        return f"http://{f'[{host}]' if ':' in host else host}:{port}", self._key
+
+    async def record_update(self, step: int | None, metrics: Mapping[str, float]) -> None:
+        self._metrics = metrics
+        if step is not None:
+            await self.set_global_steps(step)
+
+    def get_metrics(self) -> Mapping[str, float]:
+        """Of the last update."""
+        return self._metrics
+
+
+class Refitting:
+    """Mixed into a rollout adapter, of which every rank has one. A link takes the place of the engine's own updates."""
+
+    config: Any
+    model_config: Any
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         refuse_unsupported(self.config, lora_as_adapter=_internals.lora_as_adapter(self.model_config))
         self._updater: Updater | None = None
-
-    async def resume(self, tags: list[str]) -> None:
-        if self.config.free_cache_engine:
-            await together(self._on_servers(lambda server: server.resume_memory.remote(tags)))
-
-    async def release(self) -> None:
-        tags = ["kv_cache"] if _internals.lora_as_adapter(self.model_config) else ["kv_cache", "weights"]
-        if self.config.free_cache_engine:
-            await together(self._on_servers(lambda server: server.release_memory.remote(tags)))
-
-    async def _on_servers(self, call: Callable[[Any], Any]) -> None:
-        await asyncio.gather(*map(call, _internals.led_servers(self)))
 
     async def update_weights(
         self, weights: Any, global_steps: int | None = None, wire_format: str = "named_tensors", **kwargs: Any
