@@ -155,7 +155,14 @@ def test_multi_token_prediction_is_passed_over(tied):
     ("family", "sizes", "layout", "settings", "layer", "ends"),
     [
         ("deepseek_v3", {}, "tensor", DEEPSEEK, "model.layers.2.", "enorm hnorm shared_head.norm eh_proj"),
-        ("qwen3_moe", HEADS, "both", QWEN, "mtp.layers.0.", "pre_fc_norm_embedding pre_fc_norm_hidden norm fc"),
+        (
+            "qwen3_moe",
+            HEADS | {"num_hidden_layers": 2},
+            "both",
+            QWEN,
+            "mtp.layers.0.",
+            "pre_fc_norm_embedding pre_fc_norm_hidden norm fc",
+        ),
     ],
 )
 def test_multi_token_prediction_refits_a_draft(family, sizes, layout, settings, layer, ends):
