@@ -79,6 +79,20 @@ def test_a_list_of_servers_and_a_group_of_ones_own(folder, server, tmp_path):
         jobs.trainer(folder, server.url, jobs.config(tmp_path), link_options={"group": None})
 
 
+def test_a_server_that_would_repeat_one_completion(folder, server, tmp_path, monkeypatch):
+    """Seeded sampling needs a GPU, so this server only claims that setting."""
+
+    def connect(*arguments, **options):
+        link = qrefit.connect(*arguments, **options)
+        assert link._replicas[0].hello["deterministic"] is False
+        link._replicas[0].hello["deterministic"] = True
+        return link
+
+    monkeypatch.setattr("qrefit.integrations.trl._policy.connect", connect)
+    with pytest.raises(qrefit.RecipeError, match="the same seed"):
+        jobs.trainer(folder, server.url, jobs.config(tmp_path)).train()
+
+
 def test_images(folder, server, tmp_path):
     trainer = jobs.trainer(folder, server.url, jobs.config(tmp_path))
     with pytest.raises(qrefit.QrefitError, match="`images`"):

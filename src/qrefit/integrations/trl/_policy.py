@@ -48,6 +48,11 @@ class Policy:
         self._unchecked = check
         recipe = self.link.recipe
         try:
+            if any(self.link._ranks.agree(any(each.hello.get("deterministic") for each in self.link._replicas))):
+                raise RecipeError(
+                    "Under deterministic inference, SGLang would give all completions of a prompt the same seed, and "
+                    "GRPO would learn nothing. Start it without --enable-deterministic-inference."
+                )
             if qat and (recipe.linear or recipe.moe):
                 enable_qat(model, recipe)
         except BaseException:

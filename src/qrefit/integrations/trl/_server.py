@@ -2,7 +2,6 @@
 
 import http.client
 import json
-import secrets
 from collections.abc import Sequence
 from contextlib import closing
 from dataclasses import dataclass, field
@@ -28,10 +27,7 @@ class Server:
         return {"Authorization": f"Bearer {self.api_key}"} if self.api_key else {}
 
     def sample(self, prompts: Sequence[list[int]], sampling: Sampling, version: int) -> list[Completion]:
-        each = [self.request(sampling)["sampling_params"] for _ in prompts]
-        replies = self._call(
-            "/generate", self.request(sampling) | {"input_ids": list(prompts), "sampling_params": each}
-        )
+        replies = self._call("/generate", self.request(sampling) | {"input_ids": list(prompts)})
         completions = [self.completion(reply, sampling) for reply in replies]
         for reply in replies:
             if (found := reply["meta_info"].get("weight_version")) != str(version):
@@ -46,7 +42,7 @@ class Server:
         return length
 
     def request(self, sampling: Sampling, likeliest: int = 0) -> dict[str, Any]:
-        """The body for `/generate`, but for its prompt. `likeliest` is how many tokens to score at each position."""
+        """The body for `/generate`, but for its prompts. `likeliest` is how many tokens to score at each position."""
         settings = {
             "max_new_tokens": sampling.max_tokens,
             "temperature": sampling.temperature,
@@ -61,7 +57,6 @@ class Server:
             "min_new_tokens": 0,
             "ignore_eos": False,
             "n": 1,
-            "sampling_seed": secrets.randbits(31),  # A deterministic server would give all requests the same one.
         }
         body: dict[str, Any] = {"sampling_params": settings, "return_logprob": True}
         if sampling.supports:

@@ -56,6 +56,7 @@ class Front:
         self._stages = LaterStages(server_args.pp_size) if server_args.pp_size > 1 else None
         self._apart = groups_hear_apart(server_args)
         self._role = None if server_args.disaggregation_mode == "null" else server_args.disaggregation_mode
+        self._deterministic = bool(server_args.enable_deterministic_inference)
         self._rooms = Rooms()
         self.loop: asyncio.AbstractEventLoop | None = None
         self._writer: asyncio.Future[None] | None = None
@@ -158,8 +159,12 @@ class Front:
     def describe(self) -> Message:
         if dead := internals.dead_hooks():
             raise SyncError(f"qrefit's hook on {dead[0]} is not live.")
-        weight_only = list(self._settings.weight_only)
-        return {"engine": f"sglang {internals.version()}", "weight_only": weight_only, "role": self._role}
+        return {
+            "engine": f"sglang {internals.version()}",
+            "weight_only": list(self._settings.weight_only),
+            "role": self._role,
+            "deterministic": self._deterministic,
+        }
 
     def admit_only(self, rooms: list[int] | None) -> list[int]:
         return self._run(self._rooms.admit(rooms))
