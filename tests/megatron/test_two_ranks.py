@@ -2,7 +2,6 @@
 
 import importlib.metadata
 import os
-import subprocess
 import sys
 from pathlib import Path
 
@@ -10,6 +9,7 @@ import pytest
 
 import qrefit
 from tests.tiny_models import tiny_model
+from tests.two_ranks import run_on_two_ranks
 
 HERE = Path(__file__).parent
 
@@ -24,18 +24,7 @@ def test_two_ranks(tmp_path):
         "TORCHDYNAMO_DISABLE": "1",
     }
     command = [sys.executable, "-m", "pytest", "-xq", "-p", "no:cacheprovider", *sorted(HERE.glob("on_each_rank*.py"))]
-    logs, ranks = [tmp_path / f"rank{rank}.log" for rank in range(2)], []
-    try:
-        for rank, log in enumerate(logs):
-            with log.open("w") as file:
-                own = environment | {"RANK": str(rank)}
-                ranks.append(subprocess.Popen(command, env=own, cwd=HERE.parents[1], stdout=file, stderr=file))
-        codes = [rank.wait(900) for rank in ranks]
-    finally:
-        for rank in ranks:
-            rank.kill()
-    if codes != [0, 0]:
-        pytest.fail("\n".join(log.read_text() for log in logs), pytrace=False)
+    run_on_two_ranks(command, environment, tmp_path, 900)
 
 
 def test_config_is_refused_for_a_transformers_model():

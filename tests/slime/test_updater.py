@@ -2,11 +2,12 @@
 
 import importlib.metadata
 import os
-import subprocess
 import sys
 from pathlib import Path
 
 import pytest
+
+from tests.two_ranks import run_on_two_ranks
 
 HERE = Path(__file__).parent
 
@@ -26,15 +27,4 @@ def test_two_ranks(tmp_path):
         "no:cacheprovider",
         HERE / "on_each_rank.py",
     ]
-    logs, ranks = [tmp_path / f"rank{rank}.log" for rank in range(2)], []
-    try:
-        for rank, log in enumerate(logs):
-            with log.open("w") as file:
-                environment = os.environ | shared | {"RANK": str(rank)}
-                ranks.append(subprocess.Popen(command, env=environment, cwd=HERE.parents[1], stdout=file, stderr=file))
-        codes = [rank.wait(600) for rank in ranks]
-    finally:
-        for rank in ranks:
-            rank.kill()
-    if codes != [0, 0]:
-        pytest.fail("\n".join(log.read_text() for log in logs), pytrace=False)
+    run_on_two_ranks(command, os.environ | shared, tmp_path, 600)

@@ -32,3 +32,12 @@ class SyncReport:
     rollback: str | None
     bytes_by_rank: tuple[int, ...] = ()
     lanes: tuple[Lanes, ...] = field(default=(), repr=False)
+
+    def _metrics(self) -> dict[str, float]:
+        """What joins a training framework's own metrics, each under `qrefit/`."""
+        return {
+            "version": self.version,
+            "sync_seconds": self.seconds,
+            "pause_seconds": self.pause_seconds,
+            "bytes_sent": self.bytes_sent,
+        }

@@ -66,9 +66,4 @@ class Policy:
         if self._unchecked:
             self.link.check(model)
             self._unchecked = False
-        return {
-            "qrefit/version": report.version,
-            "qrefit/sync_seconds": report.seconds,
-            "qrefit/pause_seconds": report.pause_seconds,
-            "qrefit/bytes_sent": report.bytes_sent,
-        }
+        return {f"qrefit/{name}": value for name, value in report._metrics().items()}

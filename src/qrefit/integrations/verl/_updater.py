@@ -12,7 +12,7 @@ import torch.distributed as dist
 from qrefit._check import CheckFailed
 from qrefit._connect import connect
 from qrefit._errors import QrefitError, RecipeError, SyncError
-from qrefit._link import Link, SyncReport
+from qrefit._link import Link
 from qrefit._qat import megatron
 from qrefit._recipe import Recipe
 from qrefit._weights.lora import alpha_of
@@ -34,19 +34,9 @@ def run_due_check(backend: str) -> Metrics:
     return _due_checks.pop(backend, dict)()
 
 
-def _warn_once(text: str) -> None:
+def _warn_on_first_rank(text: str) -> None:
     if dist.get_rank() == 0:
         logger.warning(text)
-
-
-def _metrics(report: SyncReport, *, gathered: bool) -> Metrics:
-    return {
-        "version": report.version,
-        "sync_seconds": report.seconds,
-        "pause_seconds": report.pause_seconds,
-        "bytes_sent": report.bytes_sent,
-        "gathered": int(gathered),
-    }
 
 
 class Updater:
@@ -137,12 +127,14 @@ class Updater:
             if wants_check(self._rollout):
                 raise RecipeError(f"rollout.custom.qrefit.check needs the actor's shards. {reason}")
             self._has_gathered = True
-            _warn_once(f"qrefit takes the weights gathered, which is slower, and does not check the rollout. {reason}")
+            _warn_on_first_rank(
+                f"qrefit takes the weights gathered, which is slower, and does not check the rollout. {reason}"
+            )
         report = self._lead(lambda link: link.sync(stream, version=step), stream)
         if report is None:
             return {}
         logger.info("%s", report)
-        return _metrics(report, gathered=True)
+        return report._metrics() | {"gathered": 1}
 
     def _send_shards(self, actor: Actor, link: Link, step: int | None) -> Metrics:
         try:
@@ -152,7 +144,7 @@ class Updater:
             link._free_buffers()
         if self._servers:
             logger.info("%s", report)
-        return _metrics(report, gathered=False)
+        return report._metrics() | {"gathered": 0}
 
     def _begin_with_shards(self, actor: Actor, step: int | None) -> Metrics:
         """The first update. It raises on all ranks if they hold anything that only verl's stream can express."""
@@ -191,7 +183,7 @@ class Updater:
         except QrefitError as error:
             if wanted or isinstance(error, CheckFailed):
                 raise
-            _warn_once(f"qrefit has not checked that the rollout computes the actor's model. {error}")
+            _warn_on_first_rank(f"qrefit has not checked that the rollout computes the actor's model. {error}")
             return {}
 
     def close(self) -> None:
