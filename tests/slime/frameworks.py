@@ -13,6 +13,9 @@ _ARGUMENTS = {
     "colocate": False,
     "custom_megatron_init_path": None,
     "fp16": False,
+    "keep_old_actor": False,
+    "kl_coef": 0.0,
+    "megatron_config_path": None,
     "megatron_to_hf_mode": "raw",
     "offload_train": False,
     "pause_generation_mode": "retract",
@@ -22,6 +25,8 @@ _ARGUMENTS = {
     "rollout_num_gpus_per_engine": 1,
     "sglang_config": None,
     "train_env_vars": {},
+    "use_kl_loss": False,
+    "use_opd": False,
 }
 
 

@@ -117,6 +117,22 @@ def test_other_roundings_are_refused_only_beside_qat(launch, arguments):
 
 
 @pytest.mark.parametrize(
+    "reason",
+    [
+        {"colocate": True},
+        {"kl_coef": 0.1},
+        {"use_kl_loss": True},
+        {"keep_old_actor": True},
+        {"use_opd": True, "opd_type": "megatron"},
+    ],
+)
+def test_miles_may_offload_its_trainer_only_with_a_reason_to_copy_its_weights(launch, reason):
+    launch(name="miles", offload_train=True, **reason)
+    with pytest.raises(qrefit.RecipeError, match="--no-offload-train"):
+        launch(name="miles", offload_train=True, use_opd=True, opd_type="sglang")
+
+
+@pytest.mark.parametrize(
     ("flags", "named"),
     [
         (f"{FP8} SCRIPT --qat", "--qat is qrefit's flag"),

@@ -8,6 +8,7 @@ from argparse import Namespace
 from collections.abc import Sequence
 from typing import Any
 
+from qrefit._errors import RecipeError
 from qrefit.integrations._slimelike import command, updater
 from qrefit.integrations._slimelike.framework import Framework, Refusal, Shards
 
@@ -35,6 +36,15 @@ class _Miles(Framework):
         Refusal("--extra-high-precision-layers-megatron", _WIDE),
     )
 
+    def refuse_unsupported(self, args: Namespace, *, qat: bool) -> None:
+        super().refuse_unsupported(args, qat=qat)
+        if args.offload_train and not _keeps_copies(args):
+            raise RecipeError(
+                "qrefit cannot run with --offload-train, which a critic implies, in this job: miles would keep no copy "
+                "of the weights to read while the trainer sleeps. Add --no-offload-train, or --use-kl-loss, whose "
+                "reference model makes it keep one."
+            )
+
     def in_flight(self, args: Namespace) -> str:
         return _IN_FLIGHT[args.pause_generation_mode]
 
@@ -45,6 +55,13 @@ class _Miles(Framework):
 
     def url(self, engine: Any) -> str:
         return importlib.import_module("ray").get(engine.get_topology_info.remote())["url"]
+
+
+def _keeps_copies(args: Namespace) -> bool:
+    """The actor's `_enable_weight_backup`, from the arguments alone."""
+    has_reference = args.kl_coef != 0 or args.use_kl_loss
+    has_teacher = args.use_opd and args.opd_type == "megatron"
+    return bool(args.colocate or args.keep_old_actor or has_reference or has_teacher)
 
 
 def main(argv: Sequence[str] | None = None) -> None:
