@@ -4,8 +4,10 @@ test_checkouts.py holds the adapters to the real ones.
 """
 
 import importlib
+import json
 import sys
 from argparse import Namespace
+from pathlib import Path
 from types import ModuleType, SimpleNamespace
 
 ACTOR = "backends.megatron_utils.actor"
@@ -37,10 +39,15 @@ def plant(patch, name, module, **names):
     return sys.modules[path]
 
 
+def _for_role(args, path, role):
+    """Here the file is a JSON object, with the overrides of each role."""
+    return Namespace(**vars(args) | json.loads(Path(path).read_text()).get(role, {}))
+
+
 def launch(patch, folder, name, flags, actor=None, **arguments):
     """Runs the command on a script that only parses, and returns the arguments that the script got."""
     args = Namespace(**_ARGUMENTS | arguments)
-    plant(patch, name, "utils.arguments", parse_args=lambda: args)
+    plant(patch, name, "utils.arguments", parse_args=lambda: args, parse_megatron_role_args=_for_role)
     stock = dict.fromkeys(("UpdateWeightFromTensor", "UpdateWeightFromDistributed", "forward_only", "train"))
     plant(patch, name, ACTOR, **stock if actor is None else actor)
     script = folder / "train.py"

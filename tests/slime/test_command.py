@@ -133,6 +133,23 @@ def test_miles_may_offload_its_trainer_only_with_a_reason_to_copy_its_weights(la
 
 
 @pytest.mark.parametrize(
+    ("overrides", "named"),
+    [
+        ({"custom_megatron_init_path": "own.hook"}, "would run without qrefit"),
+        ({"train_env_vars": {"OPEN_TRAINING_INT4_FAKE_QAT_FLAG": "1"}}, "OPEN_TRAINING"),
+    ],
+)
+def test_what_slime_overrides_for_its_actor_is_checked_too(launch, tmp_path, overrides, named):
+    roles = tmp_path / "roles"
+    arguments = {"megatron_config_path": str(roles), "custom_megatron_init_path": "own.hook"}
+    roles.write_text(json.dumps({"actor": {"lr": 1e-6}, "critic": overrides}))
+    assert launch(f"{FP8} --qat", **arguments).qrefit["own_init"] == "own.hook"
+    roles.write_text(json.dumps({"actor": overrides}))
+    with pytest.raises(qrefit.RecipeError, match=named):
+        launch(f"{FP8} --qat", **arguments)
+
+
+@pytest.mark.parametrize(
     ("flags", "named"),
     [
         (f"{FP8} SCRIPT --qat", "--qat is qrefit's flag"),

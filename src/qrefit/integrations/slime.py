@@ -8,6 +8,7 @@ from argparse import Namespace
 from collections.abc import Sequence
 from typing import Any
 
+from qrefit._errors import RecipeError
 from qrefit.integrations._slimelike import command, updater
 from qrefit.integrations._slimelike.framework import Framework, Refusal
 
@@ -26,6 +27,20 @@ class _Slime(Framework):
         Refusal("--megatron-deepgemm-forward-layers", _OWN_KERNELS, only_with_qat=True),
         Refusal("--megatron-deepgemm-moe-forward-layers", _OWN_KERNELS, only_with_qat=True),
     )
+
+    def refuse_unsupported(self, args: Namespace, *, qat: bool) -> None:
+        """The actor's arguments are the job's, with what --megatron-config-path overrides for that role."""
+        super().refuse_unsupported(args, qat=qat)
+        if args.megatron_config_path is None:
+            return
+        hooked = Namespace(**vars(args) | {"custom_megatron_init_path": self.hook})
+        actor = self.find("utils.arguments", "parse_megatron_role_args")(hooked, args.megatron_config_path, "actor")
+        if actor.custom_megatron_init_path != self.hook:
+            raise RecipeError(
+                "--megatron-config-path overrides the actor's custom_megatron_init_path, so the actor would run "
+                "without qrefit. Give that hook as --custom-megatron-init-path instead."
+            )
+        super().refuse_unsupported(actor, qat=qat)
 
     def in_flight(self, args: Namespace) -> str:
         return "abort"

@@ -42,7 +42,7 @@ def run(framework: Framework, argv: Sequence[str] | None) -> None:
             split_roles=any(role != "regular" for role, _, _ in framework.engine_groups(args)),
             own_init=args.custom_megatron_init_path,
         ).write(args)
-        args.custom_megatron_init_path = f"qrefit.integrations.{framework.name}._init"
+        args.custom_megatron_init_path = framework.hook
         revised.append(args)
 
     sys.argv = [options.script, *options.arguments]

@@ -54,6 +54,11 @@ class Framework(ABC):
     commit: ClassVar[str]  # The one that the tests have passed on.
     refusals: ClassVar[Sequence[Refusal]]
 
+    @property
+    def hook(self) -> str:
+        """qrefit's --custom-megatron-init-path."""
+        return f"qrefit.integrations.{self.name}._init"
+
     def find(self, module: str, name: str) -> Any:
         """One of the framework's own names."""
         path = f"{self.name}.{module}"
