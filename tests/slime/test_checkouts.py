@@ -125,7 +125,8 @@ def test_each_rollout_comes_from_the_policy_that_trains_on_it(name, place, check
     assert len(events("own_init")) == 2
     # A refusal whose flag the framework spells otherwise would never be raised.
     refusals = (*framework._REFUSALS, *{"slime": slime._Slime, "miles": miles._Miles}[name].refusals)
-    assert {each.flag[2:].replace("-", "_") for each in refusals} <= set(events("arguments")[0]["names"])
+    flags = {each.flag for each in refusals} - {"--cluster-backend", "--deploy-component"}  # A later miles has these.
+    assert {flag[2:].replace("-", "_") for flag in flags} <= set(events("arguments")[0]["names"])
     assert [set(each["versions"]) for each in events("rollout")] == [{"1"}, {"2"}, {"3"}]
     assert {each["perf/qrefit_version"] - each["step"] for each in events("metrics")} == {1}
     [dead] = events("dead")

@@ -10,7 +10,7 @@ import torch
 
 import qrefit
 from qrefit.engines.sglang import launch_args
-from tests.slime import frameworks
+from tests.slime import frameworks, weight_updaters
 
 FP8 = "--linear fp8 --moe fp8 --capability 9.0"
 
@@ -187,7 +187,42 @@ def test_groups_of_engines_must_need_the_same_arguments(launch, configure):
 
 def test_a_framework_without_the_seam_is_refused_in_the_driver(launch):
     with pytest.raises(qrefit.QrefitError, match=r"no miles\..*actor\.UpdateWeightFromTensor.* commit 31f1ca9"):
-        launch(name="miles", actor={"WeightUpdater": None})
+        launch(name="miles", actor={})
+
+
+@pytest.fixture
+def launch_with_protocol(launch, monkeypatch):
+    actor = {"WeightUpdater": weight_updaters.plant_updater(monkeypatch), "forward_only": None, "train": None}
+    return lambda **arguments: launch(name="miles", actor=actor, **arguments)
+
+
+def test_a_miles_with_a_protocol_needs_its_factory(launch_with_protocol, monkeypatch):
+    args = launch_with_protocol(offload_train=True, cluster_backend="ray", deploy_component="all")
+    assert args.sglang_custom_weight_loader
+    frameworks.plant(monkeypatch, "miles", f"{weight_updaters.PACKAGE}.updater")
+    with pytest.raises(qrefit.QrefitError, match=r"updater\.get_weight_transfer_protocol"):
+        launch_with_protocol()
+
+
+@pytest.mark.parametrize(
+    ("arguments", "named"),
+    [
+        ({"cluster_backend": "kubernetes"}, "--cluster-backend kubernetes"),
+        ({"deploy_component": "trainer"}, "--deploy-component trainer"),
+        ({"sglang": object()}, "freezes its engines' arguments"),
+    ],
+)
+def test_a_miles_whose_processes_would_not_get_qrefit_s_arguments_is_refused(launch_with_protocol, arguments, named):
+    with pytest.raises(qrefit.QrefitError, match=named):
+        launch_with_protocol(**arguments)
+
+
+def test_a_later_miles_resolves_its_groups_of_engines_itself(launch_with_protocol, monkeypatch):
+    config = SimpleNamespace(models=[SimpleNamespace(server_groups=[group("prefill")], update_weights=True)])
+    frameworks.plant(
+        monkeypatch, "miles", "backends.sglang_utils.sglang_config", resolve_sglang_config=lambda _: config
+    )
+    assert launch_with_protocol(sglang_config="file").qrefit["split_roles"]
 
 
 def test_a_script_that_never_parses_is_not_taken_for_a_success(monkeypatch, tmp_path):

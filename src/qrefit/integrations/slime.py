@@ -11,6 +11,7 @@ from typing import Any
 from qrefit._errors import RecipeError
 from qrefit.integrations._slimelike import command, updater
 from qrefit.integrations._slimelike.framework import Framework, Refusal
+from qrefit.integrations._slimelike.job import Job
 
 __all__ = ["main"]
 
@@ -56,7 +57,8 @@ def main(argv: Sequence[str] | None = None) -> None:
 
 def _init(args: Namespace) -> None:
     """The job's --custom-megatron-init-path."""
-    updater.install(_Slime(), args)
+    Job.read(args).call_own_init(args)
+    updater.install(_Slime())
 
 
 if __name__ == "__main__":

@@ -3,7 +3,8 @@
 1. In the driver, `command` runs the job's own script. Once that has parsed its arguments, `engines` adds what
    `launch_args` asks of SGLang, and `job` notes what the trainer must know. The framework takes them to every process.
 2. The framework starts, replaces, sleeps and wakes its engines as it always does.
-3. In each trainer rank, `--custom-megatron-init-path` puts `updater` in the place of the framework's own.
+3. In each trainer rank, `--custom-megatron-init-path` puts `updater` in the place of the framework's own, or gives
+   miles's a `WeightTransferProtocol`. Either hands the weights to `refitter`.
 
 The private names that both frameworks have are in `framework`, and the others in the module named for each.
 """

@@ -2,7 +2,6 @@
 
 import importlib
 import os
-import pkgutil
 from abc import ABC, abstractmethod
 from argparse import Namespace
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -17,8 +16,8 @@ from qrefit._errors import QrefitError, RecipeError
 Pairs = Iterable[tuple[str, torch.Tensor]]
 Shards = Mapping[str, torch.Tensor]  # A rank's parameters, by Megatron's names.
 
-_ACTOR = "backends.megatron_utils.actor"
-_UPDATERS = ("UpdateWeightFromTensor", "UpdateWeightFromDistributed")
+ACTOR = "backends.megatron_utils.actor"
+SGLANG_CONFIG = "backends.sglang_utils.sglang_config"
 _PASSES = ("forward_only", "train")
 _OTHER_MODELS = ("ref_", "teacher_")
 _OWN_QAT = "OPEN_TRAINING_INT4_FAKE_QAT_FLAG"
@@ -74,7 +73,14 @@ class Framework(ABC):
                 raise
         raise QrefitError(f"This {self.name} has no {path}.{name}, which qrefit needs. Use its commit {self.commit}.")
 
-    def _replace(self, module: str, name: str, value: Any) -> None:
+    def has(self, module: str, name: str) -> bool:
+        try:
+            self.find(module, name)
+        except QrefitError:
+            return False
+        return True
+
+    def replace(self, module: str, name: str, value: Any) -> None:
         """Ray's actor classes keep their own copies of methods, so only a module's names are ever replaced."""
         self.find(module, name)
         setattr(importlib.import_module(f"{self.name}.{module}"), name, value)
@@ -90,7 +96,7 @@ class Framework(ABC):
             revise(parsed)
             return parsed
 
-        self._replace("utils.arguments", "parse_args", parse_args)
+        self.replace("utils.arguments", "parse_args", parse_args)
 
     def refuse_unsupported(self, args: Namespace, *, qat: bool) -> None:
         for each in (*_REFUSALS, *self.refusals):
@@ -103,10 +109,14 @@ class Framework(ABC):
         if qat and str((os.environ | args.train_env_vars).get(_OWN_QAT)) == "1":
             raise RecipeError(f"With {_OWN_QAT}=1, Megatron would round the weights that QAT has rounded. Unset it.")
 
+    def updaters(self) -> Sequence[str]:
+        """The classes from which the actor may build its updater, by their names in its module."""
+        return "UpdateWeightFromTensor", "UpdateWeightFromDistributed"
+
     def require_seams(self) -> None:
         """Finds in the driver what would otherwise be missed only after the engines have started."""
-        for name in (*_UPDATERS, *_PASSES):
-            self.find(_ACTOR, name)
+        for name in (*self.updaters(), *_PASSES):
+            self.find(ACTOR, name)
 
     def engine_groups(self, args: Namespace) -> Iterator[tuple[str, int, dict[str, Any]]]:
         """For each group of like engines: their role, the GPUs of each, and what overrides the --sglang-* flags."""
@@ -114,9 +124,8 @@ class Framework(ABC):
             for role in ("prefill", "decode") if args.prefill_num_servers else ("regular",):
                 yield role, args.rollout_num_gpus_per_engine, {}
             return
-        models = self.find("backends.sglang_utils.sglang_config", "SglangConfig").from_yaml(args.sglang_config).models
+        models = self.configured_models(args)
         for model in models:
-            model.resolve(args)
             if len(models) > 1 or not model.update_weights:
                 raise RecipeError(
                     "qrefit cannot run with an --sglang-config that has several models, or one that is not updated: "
@@ -127,18 +136,22 @@ class Framework(ABC):
                     overrides = {key.replace("-", "_"): value for key, value in group.overrides.items()}
                     yield group.worker_type, group.num_gpus_per_engine, overrides
 
+    def configured_models(self, args: Namespace) -> Sequence[Any]:
+        """Those in --sglang-config, with their defaults filled in."""
+        models = self.find(SGLANG_CONFIG, "SglangConfig").from_yaml(args.sglang_config).models
+        for model in models:
+            model.resolve(args)
+        return models
+
     @abstractmethod
     def in_flight(self, args: Namespace) -> str:
         """What the framework's own update does with running requests, in the words of `connect`."""
 
     # In a trainer's rank.
 
-    def replace_updater(self, make: Callable[..., Any], own_init: str | None, args: Namespace) -> None:
-        """The job's own hook comes first, so that it cannot undo this."""
-        if own_init:
-            pkgutil.resolve_name(":".join(own_init.rsplit(".", 1)))(args)
-        for name in _UPDATERS:
-            self._replace(_ACTOR, name, make)
+    def replace_updaters(self, make: Callable[..., Any]) -> None:
+        for name in self.updaters():
+            self.replace(ACTOR, name, make)
 
     def converter(self, args: Namespace, model: Sequence[Any], model_name: str) -> Callable[[Shards], Pairs]:
         """The framework's own gathering and renaming, without its quantizers. Each pair may be a collective call."""
@@ -165,8 +178,8 @@ class Framework(ABC):
             return call
 
         for name in _PASSES:
-            self._replace(_ACTOR, name, surrounded(self.find(_ACTOR, name)))
+            self.replace(ACTOR, name, surrounded(self.find(ACTOR, name)))
 
     @abstractmethod
     def url(self, engine: Any) -> str:
-        """Asks an engine's Ray actor."""
+        """From what the actor holds for an engine, which is mostly the handle of a Ray actor."""

@@ -1,5 +1,6 @@
 """What a job asks of qrefit. It travels to every process among the framework's own arguments."""
 
+import pkgutil
 from argparse import Namespace
 from dataclasses import asdict, dataclass, field
 from typing import Any
@@ -19,6 +20,11 @@ class Job:
 
     def write(self, args: Namespace) -> None:
         args.qrefit = asdict(self)
+
+    def call_own_init(self, args: Namespace) -> None:
+        """It comes before qrefit's replacements, so that it cannot undo them."""
+        if self.own_init:
+            pkgutil.resolve_name(":".join(self.own_init.rsplit(".", 1)))(args)
 
     @classmethod
     def read(cls, args: Namespace) -> "Job":
