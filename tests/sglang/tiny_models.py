@@ -81,7 +81,7 @@ def granite_moe():
 
 def gpt_oss():
     """As in the published models, its width is no multiple of Marlin's tiles."""
-    sizes = COMMON | HEADS | {"num_local_experts": 4, "intermediate_size": 160, "head_dim": 64}
+    sizes = COMMON | HEADS | {"num_local_experts": 4, "intermediate_size": 160, "head_dim": 64, "swiglu_limit": 7.0}
     return transformers.GptOssForCausalLM(transformers.GptOssConfig(**sizes))
 
 
