@@ -40,7 +40,8 @@ def test_offsets_past_32_bits(name, shape):
     actual = _kernels.quantize(weight, format, format.rules[0])
     assert_same_bits(actual.data[-1, -128:], expected.data)
     assert_same_bits(actual.scale[-1, -len(expected.scale) :], expected.scale)
-    assert not actual.data.view(torch.uint8).flatten()[: -expected.data.numel()].max()
+    zero = format.quantize(torch.zeros_like(tail), format.rules[0]).data.view(torch.uint8).max()
+    assert set(map(int, actual.data.view(torch.uint8).flatten()[: -expected.data.numel()].aminmax())) == {int(zero)}
     assert_same_bits(_kernels.dequantize(actual, torch.bfloat16)[-1, -128:], expected.dequantize(torch.bfloat16))
     del actual
     for left in (0, 128):  # Contiguous, then strided.

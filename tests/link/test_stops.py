@@ -10,6 +10,7 @@ import time
 import pytest
 
 import qrefit
+from qrefit._link.replica import Replica
 from qrefit._transaction.supervisor import Supervisor
 from tests import rank_engine, refit, stops
 from tests.http_engine import serving
@@ -56,6 +57,27 @@ def test_a_step_that_takes_several_leases_is_no_failure(server):
         strikes.arm(server.folder, "begin", rank=1, seconds=5)
         link.sync(refit.weights(1), version=1)
     assert strikes.struck(server.folder) and server.request() == 1
+
+
+@pytest.mark.parametrize("skip", [None, 1, 2])
+def test_ranks_go_on_by_themselves_and_no_buffer_is_filled_under_a_slow_one(server, healthy, monkeypatch, skip):
+    rounds, exchange = [], Replica._exchange
+
+    def counting(self, request, *payload):
+        rounds.extend([request.number] if request.op == "round" and self.endpoint.name == server.url else [])
+        return exchange(self, request, *payload)
+
+    with qrefit.connect([server.url, healthy], transport="shm", bucket_bytes=100_000) as link:
+        link.sync(refit.weights(0), version=0)
+        monkeypatch.setattr(Replica, "_exchange", counting)
+        if skip:
+            strikes.arm(server.folder, "rebuild", skip=skip, rank=1, seconds=0.5)
+        report = link.sync(refit.weights(1), version=1)
+        announced = len(rounds)
+        assert link.verify(refit.weights(1)) == []
+    assert announced < len(rounds) - announced, "A verification announces each round."
+    assert len(set(report.bytes_by_rank)) == 1 and server.request() == 1
+    assert not skip or strikes.struck(server.folder)
 
 
 @pytest.mark.parametrize("victim", [0, 1, "front"])

@@ -2,7 +2,8 @@
 
 import itertools
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
 from contextlib import AbstractContextManager
 from functools import partial
 from typing import Any, Literal
@@ -10,12 +11,12 @@ from typing import Any, Literal
 import torch
 
 from qrefit._kernels.compare import digest
+from qrefit._link.deltas import Deltas, new_coders
 from qrefit._link.options import Options
 from qrefit._manifest import Manifest
 from qrefit._plan.boxes import Parcel, Share, cut
 from qrefit._sender import Sender, Source
 from qrefit._sender.image import SenderImage
-from qrefit._transport import delta
 from qrefit._transport.giver import Cargo, Giver, Refused, Shelf
 from qrefit._transport.memory import SharedMemory
 from qrefit._transport.wire import Message
@@ -33,6 +34,7 @@ class Outlet:
     def __init__(self, manifest: Manifest, options: Options) -> None:
         self._entries, self._options = manifest.entries, options
         self.makes_deltas = options.delta
+        self._coders = new_coders() if options.delta else []
         self._shelf = Shelf(("number",), alive=True)
         self._giver: Giver | None = None
         self._buffers: list[SharedMemory] = []
@@ -80,6 +82,10 @@ class Outlet:
 
         self._shelf.put({"attempt": attempt, "number": number}, make)
 
+    def await_reading(self, attempt: str, number: int, ranks: Sequence[str], replies: Sequence[Future[None]]) -> bool:
+        """Whether these ranks are done with a bucket before `replies` say so. Each then asks for the second next."""
+        return self._shelf.await_ranks({"attempt": attempt, "number": number + 2}, ranks, replies)
+
     def withdraw_bucket(self, attempt: str, number: int) -> None:
         self._shelf.remove({"attempt": attempt, "number": number})
 
@@ -124,18 +130,17 @@ class Outlet:
                 image.take(bucket)
         with guard():
             image.seal(attempt)
+        make = partial(self._of_image, image, Deltas(image, self._coders))
         for number in range(len(image.rounds)):
-            self._shelf.put({"attempt": attempt, "number": number}, partial(self._of_image, image))
+            self._shelf.put({"attempt": attempt, "number": number}, make)
         return image
 
-    def _of_image(self, image: SenderImage, request: Message, lends: str | None) -> Cargo:
-        parcel, changes = image.part(request["number"], self._share_of(request), request.get("base"))
-        if not parcel.runs:
-            return Cargo({"runs": []}, parcel.data)
-        note = {"runs": parcel.runs, "digest": digest(parcel.data)}
-        if changes is not None and len(coded := delta.encode(changes)) < len(parcel.data):
-            return Cargo(note | {"delta": True}, torch.frombuffer(bytearray(coded), dtype=torch.uint8))
-        return Cargo(note, parcel.data)
+    def _of_image(self, image: SenderImage, deltas: Deltas, request: Message, lends: str | None) -> Cargo:
+        number, share, base = request["number"], self._share_of(request), request.get("base")
+        if base is not None and base == image.base and (coded := deltas.cargo(number, request["share"], share)):
+            return coded
+        parcel = image.part(number, share)
+        return Cargo({"runs": parcel.runs} | ({"digest": digest(parcel.data)} if parcel.runs else {}), parcel.data)
 
     def end(self, attempt: str) -> None:
         self._shelf.end(attempt)
@@ -149,5 +154,7 @@ class Outlet:
     def close(self) -> None:
         if self._giver is not None:
             self._giver.close()
+        for coder in self._coders:
+            coder.close()
         self.free_buffers()
         self._image = None

@@ -188,6 +188,8 @@ class Replica:
             put.result()
         if self.error is not None and not isinstance(request, m.Abort):
             return
+        if isinstance(request, m.Round) and request.number < self.replies.get("round", {}).get("rounds", 0):
+            return  # Its ranks have gone on with it by themselves.
         reply = self.replies[request.op] = self._exchange(request)
         if error := reply.get("error"):
             self.error = self.error or error

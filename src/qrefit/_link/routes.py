@@ -221,6 +221,14 @@ class Routes:
     def lanes_of(self, replica: Replica) -> tuple[Lanes, ...]:
         return tuple(self._tables[replica.key].lanes)
 
+    def borrowers(self, replicas: Sequence[Replica]) -> list[str]:
+        """The ids of these engines' ranks, if all read the trainer's memory from other processes. If not, none."""
+        tables = [self._tables[replica.key] for replica in replicas]
+        kinds = {kind for table in tables for lanes in table.lanes for kind in lanes}
+        if any(replica.is_local for replica in replicas) or not kinds.issubset(IN_MEMORY):
+            return []
+        return [rank_id for table in tables for rank_id, lanes in zip(table.ids, table.lanes, strict=True) if lanes]
+
     def _lanes(self) -> Iterable[tuple[tuple[int, ...], str, bool]]:
         """An engine rank's lanes of one kind: their trainer ranks, the kind, and whether they lead from GPU to GPU."""
         for table in self._tables.values():

@@ -261,11 +261,15 @@ class Assembly:
                 parts["input_scale"][slice(*span)] = scales
         return parts
 
+    def incomplete(self) -> Iterator[str]:
+        """The layers whose share has not all been booked. That of a draft may be left out."""
+        return (layer for layer, missing in self._missing.items() if missing and (layer != DRAFT or self._has_draft))
+
     def require_complete(self, layers: Collection[str] | None = None) -> None:
-        """Raises unless the share of these layers, or of all, has been booked. That of a draft may be left out."""
-        for layer, missing in self._missing.items():
-            if missing and (layers is None or layer in layers) and (layer != DRAFT or self._has_draft):
-                raise SyncError(f"{self._first_missing(min(missing))} never arrived.")
+        """Of these layers, or of all."""
+        for layer in self.incomplete():
+            if layers is None or layer in layers:
+                raise SyncError(f"{self._first_missing(min(self._missing[layer]))} never arrived.")
 
     def _first_missing(self, index: int) -> str:
         entry, wanted = self._entries[index], self._wanted[index]

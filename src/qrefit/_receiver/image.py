@@ -45,10 +45,10 @@ class HeldParcel:
         old.copy_(new)
 
     def apply(self, start: int, changes: Changes) -> None:
-        edges = torch.tensor([span[1:] for span in self.spans], dtype=torch.int64, device="cpu") - start
-        before = zip(self.spans, torch.searchsorted(changes.positions.long(), edges).tolist(), strict=True)
-        self.changed.update(name for (name, *_), (first, last) in before if last > first)
         positions, steps = (each.to(self.bytes.device) for each in changes)
+        edges = torch.tensor([span[1:] for span in self.spans], dtype=torch.int64, device=positions.device) - start
+        before = zip(self.spans, torch.searchsorted(positions.long(), edges).tolist(), strict=True)
+        self.changed.update(name for (name, *_), (first, last) in before if last > first)
         values = self.bytes[start:][positions]
         # The old values and not the steps, so that undoing is right even if this is interrupted.
         self._undo.append((start, Changes(positions, values)))
@@ -69,7 +69,7 @@ class ShareImage:
     """The parcels of a rank's share, each under its source and round. In host memory they are pinned for a GPU."""
 
     def __init__(self, entries: Sequence[Entry], device: torch.device, *, on_gpu: bool) -> None:
-        self._entries, self._device = entries, device if on_gpu else torch.device("cpu")
+        self._entries, self.device = entries, device if on_gpu else torch.device("cpu")
         self._pinned = device.type == "cuda" and not on_gpu
         self._held: dict[tuple[int, int], HeldParcel] = {}
         self._new: dict[tuple[int, int], HeldParcel] = {}  # Those of the open attempt. Most are the same objects.
@@ -95,7 +95,7 @@ class ShareImage:
         elif isinstance(new, Changes):
             raise SyncError("A delta names another base than the engine's image.")
         else:
-            storage = torch.empty(len(new), dtype=torch.uint8, device=self._device, pin_memory=self._pinned)
+            storage = torch.empty(len(new), dtype=torch.uint8, device=self.device, pin_memory=self._pinned)
             held = HeldParcel(self._entries, runs, storage.copy_(new))
             held.changed = {name for name, *_ in held.spans}
         self._new[key] = held

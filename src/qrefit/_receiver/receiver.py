@@ -203,6 +203,10 @@ class Receiver:
         self._take_all(assembly.add(parcels))
         return assembly.nbytes - before
 
+    def lacks_some(self) -> bool:
+        """Whether more of its share has to come in this attempt."""
+        return next(self._open_assembly().incomplete(), None) is not None
+
     def rebuild(self, parcels: Sequence[Parcel], layers: Collection[str] | None = None) -> None:
         """Rebuilds these layers, or all, from parcels that hold their whole share. It needs no open attempt."""
         if layers is not None:

@@ -104,21 +104,26 @@ class SenderImage:
             return Changes(empty.int(), empty)
         return Changes(*(torch.cat(each) for each in zip(*sparse, strict=True)))
 
-    def part(self, number: int, share: Share, base: str | None) -> tuple[Parcel, Changes | None]:
-        """What a share has of a round, and how that differs from `base`, if that is known."""
+    def part(self, number: int, share: Share) -> Parcel:
+        """What a share has of a round."""
         whole = self.rounds[number]
-        if number not in self._filled:
-            return Parcel([], whole.data[:0]), None
-        parcel = cut(self._entries, whole, share)
-        changes = self.changes(number) if base == self.base else None
-        if changes is None or parcel is whole or not len(changes.steps):
+        return cut(self._entries, whole, share) if number in self._filled else Parcel([], whole.data[:0])
+
+    def changed_part(self, number: int, share: Share) -> tuple[Parcel, Changes] | None:
+        """That part and how it differs from `base`, if it is not empty and differs in few bytes."""
+        whole, changes = self.rounds[number], self.changes(number)
+        if changes is None or not (parcel := self.part(number, share)).runs:
+            return None
+        if parcel is whole or not len(changes.steps):
             return parcel, changes
         # Laid out as the bytes are, the steps can be cut as they are. The lock keeps that to one copy at a time.
         with self._cutting:
             steps = torch.zeros_like(whole.data)
             steps[changes.positions] = changes.steps
             steps = cut(self._entries, Parcel(whole.runs, steps), share).data
-            return parcel, take_changes([(steps, torch.zeros_like(steps))], lambda size: size)[0]
+            [changes] = take_changes([(steps, torch.zeros_like(steps))], lambda size: size)
+        assert changes is not None
+        return parcel, changes
 
     def forget_changes(self) -> None:
         self.base, self._changes = None, {}

@@ -363,6 +363,7 @@ class Coordinator:
         attempt.require_awaited()  # Or else the trainer has filled the buffer anew.
         attempt.wrote = not attempt.begin.verify
         ranks = self._ranks(step)
+        attempt.rounds = min(rank.get("rounds", attempt.rounds) for rank in ranks)
         times = {"drain": drained, "rebuild": max(rank["seconds"] for rank in ranks)}
         return times | {"bytes": [rank.get("bytes", 0) for rank in ranks]}
 
@@ -382,10 +383,10 @@ class Coordinator:
         if staged:
             reply: Message = {"bytes": [rank["bytes"] for rank in self._ranks(m.Stage(**pull))]}
         else:
-            reply = self._rebuild(attempt, m.Rebuild(**pull))
+            reply = self._rebuild(attempt, m.Rebuild(onward=request.onward, **pull))
         self.uploads.depot.release(request.attempt, request.number)
         attempt.received += sum(reply["bytes"])
-        return reply
+        return reply | {"rounds": attempt.rounds}
 
     def _pushed(self, attempt: Transaction, request: m.Bucket | m.Chunk, payload: Any) -> Message:
         if attempt.begin.shares or isinstance(request, m.Chunk) != bool(attempt.begin.image):

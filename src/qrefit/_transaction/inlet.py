@@ -26,6 +26,7 @@ from qrefit._transport.wire import Message
 _log = logging.getLogger("qrefit")
 _AHEAD = 2  # A lane has that many buffers.
 _OPENING_AT_ONCE = 32  # A process sets its movers up one by one, while the lease of each lane that waits is running.
+_ONWARD_SECONDS = 0.05  # For a round that is not due yet. A slower trainer hides the trip that announces it.
 _CONTACT_SECONDS = 5  # A child that has not asked for the first round by then may be unable to reach this rank.
 
 
@@ -42,9 +43,9 @@ class _Way:
 class _Flow:
     """What an attempt's threads share."""
 
-    def __init__(self, step: Pull, share: str, via: Message) -> None:
-        self.attempt, self.staged, self.via = step.attempt, step.staged, via
-        self.request = {"attempt": step.attempt, "share": share, "base": step.base}
+    def __init__(self, step: Pull, share: str, rank_id: str) -> None:
+        self.attempt, self.staged, self.via = step.attempt, step.staged, (step.via or {}).get(rank_id, {})
+        self.request = {"attempt": step.attempt, "share": share, "base": step.base, "rank": rank_id}
         lock = threading.Lock()
         self.changed = threading.Condition(lock)  # A round is complete, or has failed.
         self.freed = threading.Condition(lock)  # A round's buffers may be used again.
@@ -108,7 +109,7 @@ class Inlet:
     def _flow_of(self, step: Pull) -> _Flow:
         if self._flow is None or self._flow.attempt != step.attempt:
             self.end()
-            self._flow = _Flow(step, self.share, (step.via or {}).get(self._id, {}))
+            self._flow = _Flow(step, self.share, self._id)
             for source in self._ways:
                 threading.Thread(target=self._feed, args=(self._flow, source), name="qrefit-feed", daemon=True).start()
         self._flow.due.setdefault(step.number, time.monotonic())
@@ -126,17 +127,26 @@ class Inlet:
         with flow.changed:
             return self._has(flow, step.number)
 
-    def use(self, step: Pull, work: Callable[[int, dict[int, Cargo]], Message]) -> Message:
-        """Waits for a round's cargo from each source. Its memory is used again once `work` has returned."""
-        flow = self._flow_of(step)
-        with flow.changed:
-            flow.changed.wait_for(lambda: self._has(flow, step.number))
-            arrived = sorted(flow.arrived.pop(step.number, {}).items())
-        reply = work(step.number, {source: cargo for source, cargo in arrived if isinstance(cargo, Cargo)})
-        with flow.changed:
-            flow.used = step.number + 1
-            flow.freed.notify_all()
-        return reply
+    def use(
+        self, step: Pull, work: Callable[[int, dict[int, Cargo]], int], goes_on: Callable[[], bool] = lambda: False
+    ) -> Message:
+        """Gives `work` the step's round, unless it has had that, and while it `goes_on` those that follow soon.
+
+        A round's memory is used again once `work` has returned the number of bytes that it took.
+        """
+        flow, taken, seconds = self._flow_of(step), 0, 0.0
+        while (is_due := (number := flow.used) <= step.number) or (self._ways and goes_on()):
+            with flow.changed:
+                if not flow.changed.wait_for(partial(self._has, flow, number), None if is_due else _ONWARD_SECONDS):
+                    break
+                arrived = sorted(flow.arrived.pop(number, {}).items())
+            started = time.perf_counter()
+            taken += work(number, {source: cargo for source, cargo in arrived if isinstance(cargo, Cargo)})
+            seconds += time.perf_counter() - started
+            with flow.changed:
+                flow.used = number + 1
+                flow.freed.notify_all()
+        return {"bytes": taken, "rounds": flow.used, "seconds": seconds}
 
     def _feed(self, flow: _Flow, source: int) -> None:
         """Takes one source's rounds until the attempt ends."""

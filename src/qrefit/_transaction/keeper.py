@@ -73,7 +73,7 @@ class Keeper:
         self._whole().write(chunk.start, chunk.nbytes, data, is_delta=chunk.base is not None)
         self._receiver.wait()
 
-    def stage(self, number: int, cargos: Mapping[int, Cargo]) -> Message:
+    def stage(self, number: int, cargos: Mapping[int, Cargo]) -> int:
         entries = self._receiver.manifest.entries
         if self._image is None:
             on_gpu = self._on_gpu(share_bytes(entries, self._receiver.share()))
@@ -85,10 +85,11 @@ class Keeper:
             runs = read_runs(entries, cargo.note.get("runs"), 2**31 - 1 if is_delta else len(cargo.data))
             if runs:
                 size = max(offset + box_bytes(entries[index], box) for index, box, offset in runs)
-                new = delta.decode(cargo.data.cpu().numpy().data, size) if is_delta else cargo.data[:size]
+                data, device = cargo.data, self._image.device
+                new = delta.decode(data.cpu().numpy().data, size, device) if is_delta else data[:size]
                 self._image.stage((source, number), runs, new, cargo.note.get("digest", ""))
         self._receiver.wait()
-        return {"bytes": sum(len(cargo.data) for cargo in cargos.values())}
+        return sum(len(cargo.data) for cargo in cargos.values())
 
     def parcels(self) -> list[Parcel]:
         return [] if self._image is None else self._image.parcels()

@@ -196,11 +196,13 @@ class Put(InAttempt, op="put", request=True):
 class Round(InAttempt, op="round", request=True):
     """Says that all sources have this round ready. `at_hand` adds that taking it needs no network.
 
-    `via` gives each rank, by its id, the `parent` that relays to it, and whether it has a `child`.
+    `via` gives each rank, by its id, the `parent` that relays to it, and whether it has a `child`. With `onward` the
+    ranks go on with later rounds for as long as those keep coming, which saves a trip to them for each.
     """
 
     number: Count
     at_hand: Flag = False
+    onward: Flag = False
     via: Annotated[Message | None, _or_none(_is_object)] = None
 
 
@@ -344,6 +346,8 @@ class Arrive(Pull, op="arrive", step=True):
 
 class Rebuild(Pull, op="rebuild", step=True):
     """Rebuilds, or verifies, the layers that they complete."""
+
+    onward: bool = False
 
 
 class Stage(Pull, op="stage", step=True):

@@ -63,7 +63,7 @@ class Rank:
         except Exception as error:
             _log.info("The step %s failed.", message.get("op"), exc_info=True)
             return {"error": f"The engine failed at `{message.get('op')}`: {type(error).__name__}: {error}"}
-        return reply | {"seconds": time.perf_counter() - started}
+        return {"seconds": time.perf_counter() - started} | reply
 
     def take_step(self, step: m.Typed) -> Message | None:
         """An engine that has steps of its own overrides this."""
@@ -78,7 +78,7 @@ class Rank:
             case m.Arrive():
                 return {"arrived": self._inlet(step.token).has(step)}
             case m.Rebuild():
-                return self._inlet(step.token).use(step, self._rebuild)
+                return self._inlet(step.token).use(step, self._rebuild, lambda: step.onward and receiver.lacks_some())
             case m.Stage():
                 return self._inlet(step.token).use(step, self._keeper.stage)
             case m.OnImage():
@@ -162,14 +162,14 @@ class Rank:
         addresses = {source: each["address"] for source, each in enumerate(step.sources) if share in each["shares"]}
         return self._inlet(begin.token).open(addresses, step.kinds, relay=step.relay)
 
-    def _rebuild(self, number: int, cargos: dict[int, Cargo]) -> Message:
+    def _rebuild(self, number: int, cargos: dict[int, Cargo]) -> int:
         parcels = []
         for source, cargo in cargos.items():
             told = cargo.note.get("runs"), len(cargo.data)
             if self._runs.get((source, number), (None,))[0] != told:
                 self._runs[source, number] = told, read_runs(self.receiver.manifest.entries, *told)
             parcels.append(Parcel(self._runs[source, number][1], cargo.data))
-        return {"bytes": self.receiver.receive(parcels)}
+        return self.receiver.receive(parcels)
 
     def _on_end(self) -> None:
         for opened in self._opened.values():

@@ -1,5 +1,6 @@
 """A delta on the wire: the gaps between changed bytes and their steps, in four streams that Zstandard codes."""
 
+import functools
 import struct
 
 import numpy as np
@@ -28,7 +29,7 @@ def encode(changes: Changes) -> bytes:
 
     plain = [stream.cpu().numpy() for stream in streams(changes)] if len(changes.steps) else [np.empty(0, np.uint8)] * 4
     # Matches hardly pay in such data. At its longest minimum match, Zstandard is mostly a fast Huffman coder.
-    settings = zstandard.ZstdCompressionParameters.from_level(1, min_match=7, threads=torch.get_num_threads() // 2)
+    settings = zstandard.ZstdCompressionParameters.from_level(1, min_match=7)
     coded = [zstandard.ZstdCompressor(compression_params=settings).compress(stream.data) for stream in plain]
     body = b"".join([_HEADER.pack(len(changes.steps), len(plain[2]) // 4, *map(len, coded)), *coded])
     return _CHECKSUM.pack(xxhash.xxh3_64_intdigest(body)) + body
@@ -48,8 +49,8 @@ def _expand(coded: memoryview, size: int) -> np.ndarray:
     raise SyncError("A delta is corrupt: one of its streams cannot be decoded.")
 
 
-def decode(payload: Payload, size: int) -> Changes:
-    """The changes to a stretch of `size` bytes. Raises unless all of the payload is sound."""
+def decode(payload: Payload, size: int, device: torch.device | str = "cpu") -> Changes:
+    """The changes to a stretch of `size` bytes, worked out on `device`. Raises unless all of the payload is sound."""
     body = memoryview(payload)[_CHECKSUM.size :]
     if len(body) < _HEADER.size or _CHECKSUM.unpack_from(payload)[0] != xxhash.xxh3_64_intdigest(body):
         raise SyncError("A delta is corrupt or cut short: its checksum is wrong.")
@@ -59,12 +60,13 @@ def decode(payload: Payload, size: int) -> Changes:
     ends = np.cumsum([_HEADER.size, *sizes]).tolist()
     expected = zip(ends, ends[1:], (count, count, 4 * long_count, count), strict=False)
     low, high, long, steps = (_expand(body[start:stop], plain) for start, stop, plain in expected)
-    gaps = high.astype(np.int64) << 8 | low
-    is_long = gaps == _LONG
-    if np.count_nonzero(is_long) != long_count:
+    there = functools.partial(torch.tensor, device=device)
+    gaps = there(high).long().mul_(256).add_(there(low))
+    (long_places,) = torch.where(gaps == _LONG)
+    if len(long_places) != long_count:
         raise SyncError("A delta is corrupt: its long gaps do not add up.")
-    gaps[is_long] = long.view("<u4")
-    positions = np.cumsum(gaps + 1) - 1
+    gaps[long_places] = there(long.view("<u4").astype(np.int64))
+    positions = gaps.add_(1).cumsum_(0).sub_(1)
     if count and positions[-1] >= size:
         raise SyncError("A delta is corrupt: it reaches past its part of the image.")
-    return Changes(torch.from_numpy(positions.astype(np.int32)), torch.from_numpy(steps.copy()))
+    return Changes(positions.int(), there(steps))

@@ -15,7 +15,8 @@ import threading
 import time
 import weakref
 from collections import deque
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Collection, Hashable, Sequence
+from concurrent.futures import Future
 from pathlib import Path
 
 import torch
@@ -50,7 +51,7 @@ class Shelf:
     def __init__(self, fields: Sequence[str], *, alive: bool) -> None:
         self._fields, self._alive = ("attempt", *fields), alive
         self._makers: dict[tuple[Hashable, ...], Maker] = {}
-        self._asked: set[tuple[Hashable, ...]] = set()
+        self._asked: dict[tuple[Hashable, ...], set[Hashable]] = {}  # With the `rank` that each request named.
         self._ended: deque[str] = deque(maxlen=_REMEMBERED_ATTEMPTS)
         self._changed = threading.Condition()
 
@@ -72,7 +73,7 @@ class Shelf:
             if attempt not in self._ended:
                 self._ended.append(attempt)
             self._makers = {key: make for key, make in self._makers.items() if key[0] != attempt}
-            self._asked = {key for key in self._asked if key[0] != attempt}
+            self._asked = {key: ranks for key, ranks in self._asked.items() if key[0] != attempt}
             self._changed.notify_all()
 
     def await_request(self, request: Message, timeout: float) -> bool:
@@ -81,6 +82,20 @@ class Shelf:
         with self._changed:
             return self._changed.wait_for(lambda: key in self._asked or key[0] in self._ended, timeout)
 
+    def await_ranks(self, request: Message, ranks: Collection[str], replies: Sequence[Future[None]]) -> bool:
+        """Whether all these ranks have asked for this. It waits until they have, or all of `replies` are done."""
+        key = self._key(request)
+        for reply in replies:
+            reply.add_done_callback(self._wake)
+        with self._changed:
+            while not (asked := self._asked.get(key, set()).issuperset(ranks)) and not all(map(Future.done, replies)):
+                self._changed.wait(TICK)
+        return asked
+
+    def _wake(self, reply: Future[None]) -> None:
+        with self._changed:
+            self._changed.notify_all()
+
     def get(self, request: Message, lends: str | None, timeout: float) -> Cargo | None:
         """The cargo, or None if it is not there within `timeout`. Each lane asks from a thread of its own.
 
@@ -88,8 +103,8 @@ class Shelf:
         """
         key = self._key(request)
         with self._changed:
-            if key not in self._asked and key[0] not in self._ended:
-                self._asked.add(key)
+            if (rank := request.get("rank")) not in self._asked.get(key, ()) and key[0] not in self._ended:
+                self._asked.setdefault(key, set()).add(rank)
                 self._changed.notify_all()
             self._changed.wait_for(lambda: key in self._makers or key[0] in self._ended, timeout)
             if key[0] in self._ended:

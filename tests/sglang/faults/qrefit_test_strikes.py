@@ -25,27 +25,40 @@ def struck(folder):
 
 def plant(folder, get_rank):
     """Call it in the ranks' processes."""
+    from qrefit import SyncError
     from qrefit._transaction import Rank
 
-    handle, armed = Rank.handle, Path(folder, "armed")
+    handle, rebuild, armed = Rank.handle, Rank._rebuild, Path(folder, "armed")
+    announced = None
 
-    def striking(self, message):
+    def strike(op):
+        """Returns the error that is ordered, if any."""
         try:
             order = json.loads(armed.read_text())
         except (FileNotFoundError, ValueError):  # The other rank may be writing it.
-            order = {}
-        op = f"image_{message['action']}" if "action" in message else message["op"]
-        if order.get("op") == op and order["rank"] == get_rank():
-            if order["skip"]:
-                armed.write_text(json.dumps(order | {"skip": order["skip"] - 1}))
-            else:
-                armed.unlink()
-                Path(folder, "struck").touch()
-                if "error" in order:
-                    return {"error": order["error"]}
-                if "signal" in order:
-                    os.kill(order["pid"], order["signal"])
-                time.sleep(order.get("seconds", 0))
-        return handle(self, message)
+            return None
+        if order["op"] != op or order["rank"] != get_rank():
+            return None
+        if order["skip"]:
+            armed.write_text(json.dumps(order | {"skip": order["skip"] - 1}))
+            return None
+        armed.unlink()
+        Path(folder, "struck").touch()
+        if "signal" in order:
+            os.kill(order["pid"], order["signal"])
+        time.sleep(order.get("seconds", 0))
+        return order.get("error")
 
-    Rank.handle = striking
+    def striking(self, message):
+        nonlocal announced
+        announced = message.get("number")
+        error = strike(f"image_{message['action']}" if "action" in message else message["op"])
+        return {"error": error} if error else handle(self, message)
+
+    def striking_onward(self, number, cargos):
+        """A round that a rank goes on with by itself counts as a step."""
+        if number != announced and (error := strike("rebuild")):
+            raise SyncError(error)
+        return rebuild(self, number, cargos)
+
+    Rank.handle, Rank._rebuild = striking, striking_onward

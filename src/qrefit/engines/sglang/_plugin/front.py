@@ -141,8 +141,10 @@ class Front:
         return not any("error" in replies[-1] for replies in ranks)
 
     def ranks(self, message: Message) -> list[Message]:
-        if (self._stages or self._apart) and message["op"] == Join.op:  # Some hear of it only once others are done.
-            raise SyncError("This engine's ranks cannot join one broadcast. Upgrade the trainer's qrefit.")
+        if self._stages or self._apart:  # Some hear of it only once others are done, so none must wait for them.
+            if message["op"] == Join.op:
+                raise SyncError("This engine's ranks cannot join one broadcast. Upgrade the trainer's qrefit.")
+            message = message | {"onward": False}
         return [reply for [reply] in self._run(self._ask(message))]
 
     def pause(self, in_flight: str, check: Callable[[], None]) -> None:
