@@ -36,7 +36,6 @@ class _Way:
 
     lane: Lane
     relayed: bool = False  # Whether replicas may pass on what it brings.
-    from_relay: bool = False
     busy: threading.Lock = field(default_factory=threading.Lock)
 
 
@@ -165,16 +164,18 @@ class Inlet:
                 if not self._shelf.await_request(request | {"number": number - 1}, patience):
                     self._shelf.end(flow.attempt)  # The child then turns to the trainer.
             cargo: Cargo | Exception | None = None
+            limit = self._lease
             if parent is not None:
-                try:
-                    cargo = self._take(self._way_from(parent, source), flow, request, child)
+                try:  # A late relay is soon given up for the trainer.
+                    cargo = self._take(self._way_from(parent, source), flow, request, child, limit / 4)
                 except Exception as error:
-                    parent = None
+                    # The trainer's own silence may be what has held the relay up, for a lease already.
+                    parent, limit = None, limit / 2
                     if number in flow.due and not flow.over:
                         _log.warning("A replica stopped relaying weights (%s), so the trainer sends them.", error)
             if cargo is None:
                 try:
-                    cargo = self._take(way, flow, request, child)
+                    cargo = self._take(way, flow, request, child, limit)
                 except Exception as error:
                     cargo = error
             with flow.changed:
@@ -189,14 +190,14 @@ class Inlet:
         if way is None or address != parent or not way.lane.is_open:
             if way is not None:
                 way.lane.close()
-            way = _Way(Lane(parent, self._kinds, self._device, self._lease), from_relay=True)
+            way = _Way(Lane(parent, self._kinds, self._device, self._lease))
             self._from_parent[source] = parent, way
         return way
 
-    def _take(self, way: _Way, flow: _Flow, request: Message, child: bool) -> Cargo:
+    def _take(self, way: _Way, flow: _Flow, request: Message, child: bool, limit: float) -> Cargo:
         def overdue(silent: float) -> bool:
-            """Until a round is due, the trainer may rightly take any time. A late relay is soon given up for it."""
-            due, limit = flow.due.get(request["number"]), self._lease / (4 if way.from_relay else 1)
+            """Until a round is due, the trainer may rightly take any time."""
+            due = flow.due.get(request["number"])
             return silent > limit and (flow.over or (due is not None and time.monotonic() - due > limit))
 
         def hand_on(cargo: Cargo) -> None:
