@@ -28,6 +28,7 @@ from torch.distributed.tensor import Shard, distribute_tensor
 import qrefit
 from qrefit._bench.model import Shape, usual_recipe
 from qrefit._bench.sync import measure_sync
+from qrefit._manifest.architecture import meta_model
 from qrefit._selftest.model import small_engine
 from qrefit.engines.sglang import launch_args
 
@@ -58,7 +59,9 @@ def sharded_model(folder, recipe):
     return model.eval()
 
 
-def train(rank, ranks, port, url, case, folder, options):
+def train(rank, ranks, port, url, case, folder, options, turn):
+    meta_model(Shape(1).config())  # Its imports take seconds, which need not wait for this case's turn.
+    turn.wait()
     torch.cuda.set_device(rank % torch.cuda.device_count())
     if ranks > torch.cuda.device_count():
         os.environ["NCCL_HOSTID"] = f"trainer-{rank}"
@@ -81,10 +84,10 @@ def train(rank, ranks, port, url, case, folder, options):
         figures = {"seconds": result.seconds, "spread": result.spread, "pause": result.pause_seconds}
         figures |= {"phases": result.phases, "bytes": report.bytes_sent, "by_rank": report.bytes_by_rank}
         figures |= {"lanes": sorted(set().union(*report.lanes)), "differing": link.verify(weights)}
-        if checks:
-            figures["k3"] = link.check(weights).k3
-    if rank == 0:
-        print(case, json.loads(json.dumps(figures), parse_float=lambda x: round(float(x), 4)), flush=True)
+        if rank == 0:
+            print(case, json.loads(json.dumps(figures), parse_float=lambda x: round(float(x), 4)), flush=True)
+        if checks and (found := link.check(weights)) and rank == 0:
+            print(case, found, flush=True)
     if ranks > 1:
         dist.destroy_process_group()
 
@@ -108,13 +111,18 @@ def main():
             server.start()
             running.callback(os.killpg, server.pid, signal.SIGKILL)
             servers[format, size] = f"http://127.0.0.1:{flags['port']}", server
-        for url, server in servers.values():
-            await_server(url, server)
+        turns = []
         for case, format, size, ranks in cases:
-            arguments = int(ranks), free_port(), servers[format, size][0], case, folder, options
+            arguments = int(ranks), free_port(), servers[format, size][0], case, folder, options, context.Event()
             trainers = [context.Process(target=train, args=(rank, *arguments)) for rank in range(int(ranks))]
             for trainer in trainers:
                 trainer.start()
+                running.callback(trainer.kill)
+            turns.append((arguments[-1], trainers))
+        for url, server in servers.values():
+            await_server(url, server)
+        for turn, trainers in turns:
+            turn.set()
             for trainer in trainers:
                 trainer.join()
 

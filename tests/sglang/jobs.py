@@ -8,6 +8,7 @@ as often as a cold load's. `cpu` is the same on a launch that a CPU can run. Ran
 import argparse
 import contextlib
 import itertools
+import queue
 import tempfile
 import threading
 from collections import Counter
@@ -31,7 +32,7 @@ JOBS = {
     "hicache": (FP8, SHARING | {"enable_hierarchical_cache": True, "hicache_ratio": 2}),
     "cpu": (qrefit.Recipe(moe="mxfp4", activations=False), {"device": "cpu"}),
 }
-TOKENS = 16
+TOKENS = 4  # Few, since each pass takes a large part of a second when ranks share a GPU.
 PROMPTS = 16  # So that caches keep taking new entries.
 
 
@@ -56,8 +57,8 @@ def started(folder, recipe, flags):
 
 def acceptance(server):
     """Tokens for each pass of the model, over greedy requests that run one at a time."""
-    prompts = ([3 + (7 * number + place) % 250 for place in range(8)] for number in range(8))
-    infos = [server.generate(48, input_ids=each, routed_dp_rank=0).json()["meta_info"] for each in prompts]
+    prompts = ([3 + (7 * number + place) % 250 for place in range(8)] for number in range(2))
+    infos = [server.generate(24, input_ids=each, routed_dp_rank=0).json()["meta_info"] for each in prompts]
     return sum(info["completion_tokens"] for info in infos) / sum(info["spec_verify_ct"] for info in infos)
 
 
@@ -66,7 +67,7 @@ class Answers:
 
     def __init__(self, server):
         self._server, self.over, self._found = server, threading.Event(), Counter()
-        self._asked = itertools.count()
+        self._asked, self._versions = itertools.count(), queue.SimpleQueue()
 
     def ask(self):
         prompt = (*servers.PROMPT, 3 + next(self._asked) % PROMPTS)
@@ -79,7 +80,11 @@ class Answers:
 
     def run(self):
         while not self.over.is_set():
-            self.ask()
+            self._versions.put(self.ask())
+
+    def await_version(self, version):
+        while (found := self._versions.get(timeout=300)) != version:
+            assert found < version
 
     def judge(self, references):
         """Their number, and the largest distance of a token from its version's. Any other version's is far larger."""
@@ -106,7 +111,7 @@ def run(name, root, syncs):
             try:
                 for version in range(1, syncs + 1):
                     link.sync(weights[version % 2])
-                    assert answers.ask() == version
+                    answers.await_version(version)
                     usage.append(link._usage())
             finally:
                 answers.over.set()

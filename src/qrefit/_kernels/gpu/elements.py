@@ -86,10 +86,10 @@ def divide(x, divisor, NATIVE: tl.constexpr):
 
 
 @triton.jit
-def divide_by_e4m3(x, divisor, NATIVE: tl.constexpr):
-    """IEEE division of a positive number by a normal E4M3 value, without the branch of a general division."""
+def divide_by_short(x, divisor, NATIVE: tl.constexpr):
+    """IEEE division by a normal E4M3 or BF16 value, without the branch of a general division. -0 becomes 0."""
     if NATIVE:
-        # A quotient by four significant bits is never near a rounding boundary, so a rough reciprocal will do.
+        # A quotient by eight significant bits is never near a rounding boundary, so a rough reciprocal will do.
         reciprocal = tl.inline_asm_elementwise("rcp.approx.ftz.f32 $0, $1;", "=f,f", [divisor], tl.float32, True, 1)
         quotient = x * reciprocal
         return tl.fma(tl.fma(quotient * -1.0, divisor, x), reciprocal, quotient)
@@ -197,8 +197,9 @@ def round_integer(x):
 @triton.jit
 def encode_int4(x):
     """`[blocks, width]` values within 7.5 of zero as `[blocks, width / 8]` words of eight codes."""
-    codes = tl.reshape(bits(x + (INTEGERS + INT4_ZERO)) & 15, (x.shape[0], x.shape[1] // 8, 8))
-    return tl.sum(codes << (4 * tl.arange(0, 8))[None, None, :], 2)
+    codes = tl.reshape(bits(x + (INTEGERS + INT4_ZERO)), (x.shape[0], x.shape[1] // 8, 8))
+    # The constant is what the shifts leave of the eight copies of the bits of `INTEGERS`.
+    return tl.sum(codes << (4 * tl.arange(0, 8))[None, None, :], 2) - 0x3F400000
 
 
 @triton.jit

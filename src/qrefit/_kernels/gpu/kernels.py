@@ -18,7 +18,7 @@ from qrefit._kernels.gpu.elements import (
     decode_e4m3,
     decode_int4,
     divide,
-    divide_by_e4m3,
+    divide_by_short,
     encode_e2m1,
     encode_e4m3,
     encode_int4,
@@ -124,10 +124,10 @@ def nvfp4_scaled(x, amax, matrix_amax, NATIVE: tl.constexpr):
     outer = tl.div_rn(matrix_amax, constant(448.0 * 6))
     outer = tl.maximum(outer, NVFP4_SMALLEST_GLOBAL_SCALE, propagate_nan=tl.PropagateNan.ALL)
     # The upper bound changes no result, and keeps `divide` finite when a given amax is too small.
-    sixth = tl.minimum(divide_by_e4m3(amax, constant(6.0), NATIVE), outer * 512.0)
+    sixth = tl.minimum(divide_by_short(amax, constant(6.0), NATIVE), outer * 512.0)
     code = encode_e4m3(tl.maximum(divide(sixth, outer, NATIVE), NVFP4_SMALLEST_SCALE), NATIVE)
     size = decode_e4m3(code, NATIVE)
-    return x * divide_by_e4m3(tl.div_rn(constant(1.0), outer), size, NATIVE)[:, None], code, size, outer
+    return x * divide_by_short(tl.div_rn(constant(1.0), outer), size, NATIVE)[:, None], code, size, outer
 
 
 @triton.jit
@@ -150,8 +150,9 @@ def _groups(
     else:
         x = load_rounded(source + offsets, mask, DTYPE, NATIVE)
         amax = largest(x, 1, NATIVE)
-        code = narrow(tl.maximum(tl.div_rn(amax, constant(INT4_LARGEST)), INT4_SMALLEST_SCALE), tl.bfloat16, NATIVE)
-        x = divide(x, widen(code)[:, None], NATIVE)
+        size = divide_by_short(amax, constant(INT4_LARGEST), NATIVE)
+        code = narrow(tl.maximum(size, INT4_SMALLEST_SCALE), tl.bfloat16, NATIVE)
+        x = divide_by_short(x, widen(code)[:, None], NATIVE)
         if OP == "fake":
             values = round_integer(x) * nan_unless_finite(widen(code), amax)[:, None]
     if OP == "quantize":
