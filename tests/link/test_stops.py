@@ -80,6 +80,24 @@ def test_ranks_go_on_by_themselves_and_no_buffer_is_filled_under_a_slow_one(serv
     assert not skip or strikes.struck(server.folder)
 
 
+@pytest.mark.parametrize("knows", [True, False], ids=["other layers", "done sooner"])
+def test_ranks_that_need_different_rounds_do_not_go_on(monkeypatch, knows):
+    """As in a pipeline. The one that is done would keep the trainer's buffers from the other."""
+    asked, engine = [], refit.engine()
+    host = engine._qrefit
+    ranks = host.ranks
+
+    def with_another_rank(message):
+        [reply] = ranks(message | {"onward": False})
+        asked.extend([message["onward"]] if message["op"] == "rebuild" else [])
+        return [reply, reply | ({"layers": "others"} if knows else {"rounds": reply.get("rounds", 0) + 1})]
+
+    monkeypatch.setattr(host, "ranks", with_another_rank)
+    with serving(engine) as server, qrefit.connect(server.url, transport="shm", bucket_bytes=300_000) as link:
+        link.sync(refit.weights(1))
+    assert asked[0] != knows and len(asked) > 2 and not any(asked[1:])
+
+
 @pytest.mark.parametrize("victim", [0, 1, "front"])
 def test_every_call_to_a_stopped_engine_ends(server, healthy, victim):
     lease, pid = 1, server.front if victim == "front" else server.ranks[victim]

@@ -68,12 +68,14 @@ class Answers:
     def __init__(self, server):
         self._server, self.over, self._found = server, threading.Event(), Counter()
         self._asked, self._versions = itertools.count(), queue.SimpleQueue()
+        self._committed = 0
 
     def ask(self):
         prompt = (*servers.PROMPT, 3 + next(self._asked) % PROMPTS)
-        reply = self._server.generate(TOKENS, input_ids=prompt)
+        oldest, reply = self._committed, self._server.generate(TOKENS, input_ids=prompt)
         assert reply.ok, reply.text
         info = reply.json()["meta_info"]
+        assert int(info["weight_version"]) >= oldest
         values, tokens, _ = zip(*info["output_token_logprobs"], strict=True)
         self._found[int(info["weight_version"]) % 2, values, (*prompt, *tokens)] += 1
         return int(info["weight_version"])
@@ -83,6 +85,7 @@ class Answers:
             self._versions.put(self.ask())
 
     def await_version(self, version):
+        self._committed = version
         while (found := self._versions.get(timeout=300)) != version:
             assert found < version
 
@@ -117,10 +120,10 @@ def run(name, root, syncs):
                 answers.over.set()
         for client in clients:
             client.result()
-        for kind in ("reserved_bytes", "rss_bytes"):
+        for kind, limit in {"reserved_bytes": 8 << 20, "rss_bytes": 64 << 20}.items():
             pairs = zip(usage[syncs // 5], usage[-1], strict=True)
             figures[f"growth of {kind}"] = growth = max(late[kind] - early[kind] for early, late in pairs)
-            assert growth < 64 << 20, (kind, growth)
+            assert growth < limit, (kind, growth)
         assert link.verify(weights[syncs % 2]) == []
         if name == "eplb":
             figures["rebalances"] = server.log.read_text().count("rebalance end")

@@ -85,6 +85,7 @@ class Replica:
         self.attached = False
         self.uploads: list[tuple[int, str, Lane]] = []  # The sources and shares that go over HTTP, with their lanes.
         self._committed = 0
+        self._taken = "", 0  # An attempt, and how many of its rounds all ranks have had.
         self.check_thread = getattr(endpoint, "check_thread", lambda background: None)
         self._worker = None if self.is_local else Serial("qrefit-link")
         self._uploader: Serial | None = None
@@ -188,7 +189,7 @@ class Replica:
             put.result()
         if self.error is not None and not isinstance(request, m.Abort):
             return
-        if isinstance(request, m.Round) and request.number < self.replies.get("round", {}).get("rounds", 0):
+        if isinstance(request, m.Round) and request.attempt == self._taken[0] and request.number < self._taken[1]:
             return  # Its ranks have gone on with it by themselves.
         reply = self.replies[request.op] = self._exchange(request)
         if error := reply.get("error"):
@@ -196,6 +197,7 @@ class Replica:
         self.attached = self.attached and self.error is None  # Its lanes may be what failed.
         self._committed = reply.get("committed", self._committed)
         if isinstance(request, m.Round) and "error" not in reply:
+            self._taken = request.attempt, reply["rounds"]
             self.received = list(map(sum, itertools.zip_longest(self.received, reply["bytes"], fillvalue=0)))
         inside = {phase: reply.get(phase, 0.0) for phase in ("drain", "rebuild")}
         phase = "transfer" if isinstance(request, m.Round) else request.op

@@ -178,10 +178,10 @@ class Receiver:
         self._draft_place = rollback or "auto"
         if rollback is not None:
             with _working_on("its rollback copy"):
-                self._rollback.open({name: layer.storages for name, layer in self._own_layers().items()}, rollback)
+                self._rollback.open({name: layer.storages for name, layer in self.own_layers().items()}, rollback)
         return self._rollback.place
 
-    def _own_layers(self) -> dict[str, Layer]:
+    def own_layers(self) -> dict[str, Layer]:
         """Those that every sync writes in this rank."""
         return {name: layer for name, layer in self._layers.items() if layer.needs and name != DRAFT}
 
@@ -317,7 +317,7 @@ class Receiver:
         """Before the engine wipes its memory: saves on the host all that a sync would not write again."""
         self.learn()
         self._late.find(self._storages())
-        layers = self._own_layers().values()
+        layers = self.own_layers().values()
         rewritten = {address(storage) for layer in layers for storage in layer.storages}
         rewritten -= {address(layer.in_place[seed]) for layer in layers for seed in layer.unchanged}
         storages = {address(tensor): whole(tensor) for tensor in self.live_tensors().values()}

@@ -348,6 +348,7 @@ class Coordinator:
                 f"The engine's loader drops {name} without using it. "
                 "If the engine has no need of it, add it to the recipe's `frozen`, and confirm that with link.check."
             )
+        attempt.in_step = all(rank["layers"] == ranks[0]["layers"] for rank in ranks)
         return {
             "attached": all(rank["attached"] for rank in ranks),
             "rollback": "image" if attempt.from_image else ranks[0]["rollback"],
@@ -363,7 +364,8 @@ class Coordinator:
         attempt.require_awaited()  # Or else the trainer has filled the buffer anew.
         attempt.wrote = not attempt.begin.verify
         ranks = self._ranks(step)
-        attempt.rounds = min(rank.get("rounds", attempt.rounds) for rank in ranks)
+        taken = {rank.get("rounds", attempt.rounds) for rank in ranks}
+        attempt.rounds, attempt.in_step = min(taken), attempt.in_step and len(taken) == 1
         times = {"drain": drained, "rebuild": max(rank["seconds"] for rank in ranks)}
         return times | {"bytes": [rank.get("bytes", 0) for rank in ranks]}
 
@@ -383,7 +385,7 @@ class Coordinator:
         if staged:
             reply: Message = {"bytes": [rank["bytes"] for rank in self._ranks(m.Stage(**pull))]}
         else:
-            reply = self._rebuild(attempt, m.Rebuild(onward=request.onward, **pull))
+            reply = self._rebuild(attempt, m.Rebuild(onward=request.onward and attempt.in_step, **pull))
         self.uploads.depot.release(request.attempt, request.number)
         attempt.received += sum(reply["bytes"])
         return reply | {"rounds": attempt.rounds}

@@ -164,13 +164,13 @@ class Inlet:
                 if not self._shelf.await_request(request | {"number": number - 1}, patience):
                     self._shelf.end(flow.attempt)  # The child then turns to the trainer.
             cargo: Cargo | Exception | None = None
-            limit = self._lease
+            limit, asked = self._lease, time.monotonic()
             if parent is not None:
                 try:  # A late relay is soon given up for the trainer.
                     cargo = self._take(self._way_from(parent, source), flow, request, child, limit / 4)
                 except Exception as error:
                     # The trainer's own silence may be what has held the relay up, for a lease already.
-                    parent, limit = None, limit / 2
+                    parent, limit = None, max(limit - (time.monotonic() - asked), limit / 2)
                     if number in flow.due and not flow.over:
                         _log.warning("A replica stopped relaying weights (%s), so the trainer sends them.", error)
             if cargo is None:

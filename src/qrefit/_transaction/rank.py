@@ -136,7 +136,8 @@ class Rank:
         attached = opened is not None
         if isinstance(opened, Inlet):
             attached = opened.is_open and opened.share == self._share_name()
-        return {"rollback": place, "attached": attached, "dropped": self.receiver.dropped()}
+        layers = xxhash.xxh3_64_hexdigest(" ".join(sorted(self.receiver.own_layers())).encode())
+        return {"rollback": place, "attached": attached, "dropped": self.receiver.dropped(), "layers": layers}
 
     def _keep(self, token: str, make: Callable[[], Inlet | Opened | Member]) -> None:
         self._detach(token)

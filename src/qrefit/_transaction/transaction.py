@@ -27,6 +27,7 @@ class Transaction:
     in_doubt: bool = False  # It has voted, and does not know whether the engines that it serves with have committed.
     replies: dict[object, Message] = field(default_factory=dict)
     rounds: int = 0
+    in_step: bool = False  # Whether the ranks need the same rounds. If not, going onward has one wait for another.
     received: int = 0  # Bytes, over all ranks.
     wrote: bool = False  # Whether the ranks were told to write live storage.
     from_image: bool = False  # A rollback rebuilds from the image, and not from a copy of live storage.
