@@ -1,6 +1,6 @@
 """A whole sync into real SGLang with CUDA graphs, beside stock SGLang fed by verl's FP8 kernel.
 
-    python benchmarks/sglang_sync.py stock,mxfp4,fp8:sync:host nvfp4,mxfp8 fp8:staged --out results.jsonl
+    python benchmarks/sglang_sync.py stock,int4,fp8:sync:staged:host mxfp4,nvfp4 --out results.jsonl
 
 Each argument is a wave: its engines start together, and then take turns on the GPU. Trainer and engine share it.
 A format may name what to measure, as in fp8:sync:host:staged.

@@ -146,7 +146,8 @@ def exercise(model, folder, recipe=RECIPE):
     """`folder` holds another model of the family under `0`, and this one under `1`."""
     entries = Manifest.resolve(folder / "0", recipe).entries
     tables = model.config.model_type == "doge"  # Its experts are rows of embeddings, and no matrices.
-    if has_experts(model.config.to_dict()) and not tables and not any(e.format and e.role == "expert" for e in entries):
+    expected = recipe.moe and has_experts(model.config.to_dict()) and not tables
+    if expected and not any(e.format and e.role == "expert" for e in entries):
         raise qrefit.RecipeError("The plan finds no routed experts to quantize.")
     wide = logprobs(model, tokens())
 

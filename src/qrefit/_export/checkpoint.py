@@ -73,6 +73,12 @@ def write_checkpoint(
         recipe._warn_unused(stacklevel=3)
     if has_quantized_experts(manifest) and not own_dialect(manifest):
         warnings.warn(f"{UNREADABLE} Only the embedded engine will read this checkpoint.", stacklevel=3)
+    if stack := next(iter(manifest.in_memory.restacked), None):
+        warnings.warn(
+            f"The experts in {stack} are written one by one, and transformers reads this family's only in stacks. "
+            "Test the checkpoint in its engine.",
+            stacklevel=3,
+        )
     weights = open_source(model) if module is None else model
     origin = weights.folder if module is None else origin_of(module)
     destination = checked_destination(folder, origin)
@@ -140,7 +146,7 @@ def _layout(manifest: Manifest, dialect: Dialect, stacks: Iterable[str]) -> Iter
         source = manifest.sources[name]
         indices = [piece.entry for piece in source.pieces]
         entries = [manifest.entries[index] for index in indices]
-        if entries and source.pieces[0].transposed:
+        if entries and (source.pieces[0].transposed or name in manifest.in_memory.restacked):
             continue  # Its experts are quantized, or else it would be one entry.
         if entries and source.shape != entries[0].shape and entries[0].format is None and indices[0] not in restacked:
             pieces = [entry.member_name(expert) for expert in range(source.shape[0]) for entry in entries]

@@ -37,7 +37,7 @@ MAX_MODULES = 500_000
 MAX_ELEMENTS = 1 << 38
 MAX_WIDTH = 1 << 21
 
-# Whether a transposed stack of experts becomes entries of its own, by its name and theirs.
+# Whether a stack of experts in an unusual layout becomes entries of its own, by its name and theirs.
 # Engines load one that is not quantized only as the checkpoint holds it.
 Splits = Callable[[str, Sequence[str]], bool]
 
@@ -185,7 +185,11 @@ def _inventory(model: Any, stored: Collection[str], splits: Splits) -> Inventory
         names, module = held[name].names, modules[naming.module_of(name)]
         kept = tensor.is_floating_point() and any(re.search(key.replace("*", ".*"), name) for key in float32)
         dtype = torch.float32 if kept else tensor.dtype
-        if held[name].rearranged:
+        is_stack = _has_plain_experts(module) and is_plain_stack(name, shapes)
+        is_foreign = held[name].rearranged or not (EXPERT in names[0] or naming.stacked_members(names[0]))
+        if is_stack and is_foreign and (members := _restack(model, name, tensor.shape, splits, memory)):
+            found = [(entry, 0) for entry in split_stack(members, tensor.shape, dtype)]
+        elif held[name].rearranged:
             if name in memory.rearranged:
                 continue
             rearrangement = Rearrangement(model, together[names[0]])
@@ -199,7 +203,7 @@ def _inventory(model: Any, stored: Collection[str], splits: Splits) -> Inventory
         elif EXPERT in names[0]:
             found = [(entry, 0) for entry in split_stack(names, tensor.shape, dtype)]
             memory.renames[name] = " ".join(names)
-        elif _has_plain_experts(module) and is_plain_stack(name, shapes) and naming.stacked_members(names[0]):
+        elif is_stack and not is_foreign:
             found = [(entry, 0) for entry in split_stack(naming.stacked_members(names[0]), tensor.shape, dtype)]
             memory.renames[name] = names[0]
             stacked.append(names[0])
@@ -234,6 +238,21 @@ def _rearranged(rearrangement: Rearrangement, dtype: torch.dtype, state: Collect
         raise UnknownArchitecture(refusal)
     members = ((*naming.split_member(name), shape) for name, shape in shapes.items())
     return [(naming.new_entry(template, shape, dtype), index) for template, index, shape in members]
+
+
+def _restack(model: Any, name: str, shape: torch.Size, splits: Splits, memory: InMemory) -> tuple[str, ...]:
+    """The entries in a plain stack that the checkpoint lays out otherwise, if it is split. `memory` is told of them."""
+    rearrangement, leaves = Rearrangement(model, {name: shape}), naming.stacked_members(name)
+    if not (places := rearrangement.stacked_rows(len(leaves))):
+        return ()
+    block = naming.module_of(places[0][0].removesuffix(".weight")).removesuffix(".experts")
+    members = tuple(f"{block}.experts.{leaf.rpartition('.experts.')[2]}" for leaf in leaves)
+    if not all(splits(stored, members) for stored, _ in places):
+        return ()
+    memory.renames[name] = " ".join(members)
+    for member, (stored, rows) in zip(members, places, strict=True):
+        memory.restacked.setdefault(stored, (rearrangement.stored_shapes[stored], {}))[1][member] = rows
+    return members
 
 
 def _transposed_members(module: Any, name: str, stored_name: str) -> tuple[str, ...]:

@@ -104,6 +104,23 @@ class Rearrangement:
                 found.setdefault(own, []).append(Rows(name, rows[0], rows[-1] + 1))
         return found
 
+    def stacked_rows(self, parts: int) -> list[tuple[str, range]]:
+        """Where the checkpoint has each of the equal parts of the rows of one stack. Empty unless only rows move."""
+        [(name, (_, rows, _))] = self.shapes.items()
+        numbers = torch.arange(4 * rows, device="cpu").view(2, rows, 2)
+        try:
+            moved = self.undo({name: numbers})
+        except RuntimeError:  # Its steps need the true shape.
+            return []
+        found = []
+        for part, (stored, each) in itertools.product(numbers.chunk(parts, 1), moved.items()):
+            if each.ndim == 3 and (places := torch.isin(each[0, :, 0], part).nonzero().flatten().tolist()):
+                step = places[1] - places[0] if places[1:] else 1
+                if not torch.equal(each[:, places[0] : places[-1] + 1 : step], part):
+                    return []
+                found.append((stored, range(places[0], places[-1] + 1, step)))
+        return found if len(found) == parts else []
+
     @cached_property
     def stored_shapes(self) -> dict[str, torch.Size]:
         with torch.device("meta"):

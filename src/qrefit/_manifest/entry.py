@@ -124,13 +124,13 @@ class Piece(NamedTuple):
     entry: int
     first: int = 0
     count: int = 1  # type: ignore[assignment]  # It hides tuple.count.
-    rows: tuple[int, int] | None = None  # The rows of a fused matrix that are this entry's.
+    rows: range | None = None  # The rows of a fused matrix that are this entry's.
     transposed: bool = False  # The tensor holds inputs first. `rows` are then its last dimension.
 
     def cut(self, tensor: torch.Tensor) -> torch.Tensor:
         """A view of `tensor` with the entry's shape, behind the experts' dimension if it has one."""
         tensor = tensor.mT if self.transposed else tensor
-        return tensor if self.rows is None else tensor[..., self.rows[0] : self.rows[1], :]
+        return tensor if self.rows is None else tensor[..., self.rows.start : self.rows.stop : self.rows.step, :]
 
 
 class Source(NamedTuple):

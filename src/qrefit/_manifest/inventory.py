@@ -29,6 +29,8 @@ class InMemory:
     transposed: set[str] = field(default_factory=set)  # Those values of `renames` that are held inputs first.
     either_way: set[str] = field(default_factory=set)  # Stacks that a checkpoint may hold transposed.
     rearranged: dict[str, tuple[Rearrangement, str]] = field(default_factory=dict)  # Each with its name in that.
+    # Stacks of the checkpoint that are laid out otherwise, and split: their shapes, and each entry's rows in them.
+    restacked: dict[str, tuple[torch.Size, dict[str, range]]] = field(default_factory=dict)
 
     def with_short_names(self) -> "InMemory":
         """A trainer may load only the language model of a multimodal checkpoint, which then has shorter names."""

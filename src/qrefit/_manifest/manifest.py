@@ -142,6 +142,8 @@ class Manifest:
             for name in naming.stacked_names(container):
                 if name not in sources and (stack := self._stack(naming.stacked_members(name), indices)):
                     sources[name] = stack
+        for name, (shape, rows) in self.in_memory.restacked.items():
+            sources[name] = Source(shape, tuple(Piece(indices[each], 0, shape[0], rows[each]) for each in rows))
         for name, to in self.in_memory.renames.items():
             source = sources.get(to) or self._stack(to.split(), indices)
             if source and to in self.in_memory.transposed:
@@ -185,7 +187,7 @@ class Manifest:
         first = self.entries[indices[members[0]]]
         rows, cols = first.shape
         pieces = tuple(
-            Piece(indices[name], 0, first.count, (place * rows, (place + 1) * rows) if members[1:] else None)
+            Piece(indices[name], 0, first.count, range(place * rows, (place + 1) * rows) if members[1:] else None)
             for place, name in enumerate(members)
         )
         return Source(torch.Size((first.count, rows * len(members), cols)), pieces)

@@ -38,7 +38,7 @@ _DRAFT = re.compile(r"(^|\.)mtp(_layers)?\.")
 _HEAD = re.compile(r"(^|\.)(lm_head|embed_out|output_layer|shared_head|score|v_head|classifier)\.|^output\.")
 _EMBEDDING = re.compile(r"embed|(^|\.)(wte|wpe)\.")
 _ROUTER = re.compile(r"(^|\.)(gate|router|shared_expert_gate)\.")
-_NEVER_PROJECTION = re.compile(r"norm|(^|\.)(ln_|lora_)")
+_NEVER_PROJECTION = re.compile(r"norm(?!.*\.attn\.)|(^|\.)(ln_|lora_)")  # DBRX's attention is in `norm_attn_norm`.
 _PROJECTION = re.compile(r"proj|(^|\.)(w[123]|fc[12])\.weight$")
 # Engines hold these in float32, whether or not transformers does.
 _FLOAT32 = (".A_log", ".e_score_correction_bias", ".expert_bias")

@@ -24,6 +24,7 @@ from qrefit._receiver.probe import probe_parts
 from qrefit._receiver.rollback import Rollback
 from qrefit._receiver.scope import find_sites, site_of
 from qrefit._receiver.site import Image, Notices
+from qrefit._receiver.strays import with_strays
 from qrefit._receiver.unwritten import Unwritten
 from qrefit._weights.stored_scales import StoredScales
 
@@ -66,7 +67,8 @@ class Receiver:
         self.device = next(adapter.model.parameters()).device
         self._modules, self._dialect = dict(blank.modules), dialect
         self.notices = Notices()
-        self._sites = find_sites(manifest.layers, adapter, blank, self.notices)
+        sites = find_sites(manifest.layers, adapter, blank, self.notices)
+        self._sites = {name: with_strays(site, manifest, dialect, self.device) for name, site in sites.items()}
         self._elsewhere = guard_layers(self._sites.values(), manifest, dialect)
         refuse_unplaced(set.intersection(*map(set, gather(self._elsewhere))))
         self._unwritten = Unwritten(self._modules)

@@ -2,6 +2,7 @@
 
 import difflib
 import itertools
+from bisect import bisect_left
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
@@ -74,10 +75,9 @@ def _of_piece(piece: Piece, box: Box, tensor: torch.Tensor) -> tuple[Box, torch.
     if piece.transposed:
         box, tensor = (*box[:-2], box[-1], box[-2]), tensor.mT
     if piece.rows is not None:
-        (top, bottom), (low, high) = box[-2], piece.rows
-        start = max(top, low)
-        stop = max(min(bottom, high), start)
-        box, tensor = (*box[:-2], (start - low, stop - low), box[-1]), tensor[..., start - top : stop - top, :]
+        top, (start, stop) = box[-2][0], (bisect_left(piece.rows, edge) for edge in box[-2])
+        own = piece.rows[start:stop] or range(top, top)
+        box, tensor = (*box[:-2], (start, stop), box[-1]), tensor[..., own.start - top : own.stop - top : own.step, :]
     return box, tensor
 
 

@@ -31,7 +31,7 @@ from qrefit.engines.sglang._configuration import (
 from qrefit.engines.sglang._drafts import draft_arguments
 from qrefit.engines.sglang._fit import fitted
 from qrefit.engines.sglang._ignore import quantization_config
-from qrefit.engines.sglang._models import check_model, refuse_mixed_formats, shared_expert_arguments
+from qrefit.engines.sglang._models import check_model, refuse_mixed_formats, refuse_own_stacks, shared_expert_arguments
 from qrefit.engines.sglang._settings import KEY, LOADER, Settings
 from qrefit.engines.sglang._target import Target, find_target, is_old
 from qrefit.engines.sglang._unsupported import refuse_unsupported
@@ -109,6 +109,7 @@ def launch_args(
     # With `moe`, the manifest has entries for the experts of transposed stacks.
     fallback = Recipe(moe=held.moe) if (held := stated_recipe(asked)) else Recipe(method or None, method or None)
     served = served_manifest(path, overrides, recipe or fallback, revision)
+    refuse_own_stacks(served)
     stated_in = {OVERRIDES: recipe and overridden, _CHECKPOINT: on_disk}
     manifest = _effective_manifest(served, None if recipe else asked, stated_in, arguments, old=is_old(version))
     if manifest.in_memory.transposed:  # Which stacks are split follows from `ignore`, as the engine will find.

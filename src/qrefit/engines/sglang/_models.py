@@ -25,6 +25,14 @@ def refuse_mixed_formats(manifest: Manifest) -> None:
         )
 
 
+def refuse_own_stacks(manifest: Manifest) -> None:
+    if stack := next(iter(manifest.in_memory.restacked), None):
+        raise RecipeError(
+            f"SGLang takes the quantized experts of {stack} only in stacks, and qrefit gives them one by one. "
+            "Start from the BF16 checkpoint, and leave `moe` out."
+        )
+
+
 def check_model(manifest: Manifest, target: Target, *, mxfp8_as_fp8: bool) -> None:
     model_type = str((manifest.config or {}).get("model_type"))
     formats = {(leaf_of(entry), entry.format) for entry in manifest.entries}
