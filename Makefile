@@ -10,10 +10,11 @@ CPU_TORCH := torch==2.13.0
 demo: $(VENV)/.installed
 	"$(BIN)/qrefit" demo $(ARGS)
 
-# The installs share a build folder, so they go one by one. The suites then run two at a time, each on one thread.
+# The installs share a build folder, so they go one by one, and the wheel is built last. The suites run two at a time,
+# each on one thread.
 test: $(VENV)/.installed-test .venv-sglang-1.0.1/.installed .venv-sglang-0.5.12/.installed .venv-vllm/.installed
 	OMP_NUM_THREADS=1 $(MAKE) --jobs=2 --output-sync \
-		lint test-sglang-1.0.1 test-unit test-pretrained test-sglang-0.5.12 test-vllm test-trl test-wheel
+		lint test-sglang-1.0.1 test-verl-vllm test-unit test-pretrained test-sglang-0.5.12 test-vllm test-trl test-wheel
 
 lint: $(VENV)/.installed-test
 	"$(BIN)/ruff" check .

@@ -33,11 +33,17 @@ def fault_in_this_process(armed=lambda: True):
         yield
 
 
+def _census(link):
+    """For each live tensor, its addresses and its hashes in all ranks."""
+    ranks = link._census()
+    return {name: tuple(zip(*(rank[name] for rank in ranks), strict=True)) for name in ranks[0]}
+
+
 @dataclass
 class Subject:
     engine: Any  # What `connect` takes.
     weights: list[dict]  # A and B, under the checkpoint's names and in layer order.
-    cold: list[dict[str, str]]  # For each, the `hashes` of another engine that was started on it.
+    cold: list[dict[str, tuple]]  # For each, the `hashes` of another engine that was started on it.
     request: Callable[[], Any]  # Raises EngineBlocked if the engine refuses.
     fault: Callable[[], Any] = fault_in_this_process
     api_key: str | None = None
@@ -47,7 +53,7 @@ class Subject:
         return qrefit.connect(self.engine, api_key=self.api_key, **options)
 
     def census(self, link):
-        return {name: tuple(each) for name, each in link._census()[0].items() if not self.changes(name)}
+        return {name: each for name, each in _census(link).items() if not self.changes(name)}
 
     def differing(self, link, which):
         """The live tensors that are not those of a cold load of A (0) or B (1)."""
@@ -58,7 +64,7 @@ class Subject:
 
 def hashes(engine, **options):
     with qrefit.connect(engine, **options) as link:
-        return {name: digest for name, (_, digest) in link._census()[0].items()}
+        return {name: digest for name, (_, digest) in _census(link).items()}
 
 
 def a_request_through(local):

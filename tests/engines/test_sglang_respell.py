@@ -6,7 +6,7 @@ import qrefit
 from qrefit import Recipe, RecipeError
 from qrefit._dialects import SGLangDialect
 from qrefit._manifest import Manifest
-from qrefit.engines.sglang._respell import respelled
+from qrefit.engines._respell import respelled
 
 PLAIN, AS_FP8 = SGLangDialect(), SGLangDialect(mxfp8_as_fp8=True)
 MXFP8 = Recipe("mxfp8", "mxfp8")

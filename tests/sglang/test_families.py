@@ -1,12 +1,15 @@
 """The main families compute what transformers does on SGLang's CPU engine, and the check sees faults planted in them.
 
-Its attention has no kernels for linear or latent attention. `python -m tests.sglang.families` runs those on a GPU.
+Its attention has no kernels for linear or latent attention. `python -m tests.gpu_families` runs those on a GPU.
 """
+
+import functools
 
 import pytest
 
-from tests.sglang import families, in_process
-from tests.sglang.harness import OLD, TEXT_ONLY, cpu_flags
+from tests import gpu_families
+from tests.sglang import in_process
+from tests.sglang.harness import OLD
 
 FAMILIES = ["llama", "phi3", "gemma3", "qwen3_moe", "glm4_moe", "mixtral", "granite_moe"]
 IN_MXFP4 = () if OLD else ("qwen3_moe", "glm4_moe", "mixtral")
@@ -14,9 +17,8 @@ IN_MXFP4 = () if OLD else ("qwen3_moe", "glm4_moe", "mixtral")
 
 def follow(family, format, folder):
     in_process.fork_engines()
-    return families.follow(
-        families.config_of(family), format, folder, cpu_flags(disable_hybrid_swa_memory=True, **TEXT_ONLY)
-    )
+    running = functools.partial(gpu_families.on_sglang, 1, device="cpu")
+    return gpu_families.follow(gpu_families.config_of(family), format, folder, running, "cpu")
 
 
 def _case(family):

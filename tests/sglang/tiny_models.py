@@ -86,7 +86,7 @@ def gpt_oss():
 
 
 def qwen3_vl_moe():
-    text = COMMON | HEADS | {"head_dim": 128, "num_experts": 4, "moe_intermediate_size": 384}
+    text = COMMON | HEADS | {"head_dim": 128, "num_experts": 4, "moe_intermediate_size": 384, "norm_topk_prob": True}
     text["rope_parameters"] = {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [24, 20, 20]}
     vision = {"depth": 1, "hidden_size": 128, "intermediate_size": 128, "num_heads": 2, "deepstack_visual_indexes": [0]}
     config = transformers.Qwen3VLMoeConfig(

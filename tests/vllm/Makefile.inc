@@ -4,7 +4,7 @@
 test-vllm: .venv-vllm/.installed
 	.venv-vllm/bin/python -m pytest tests/vllm -m "not sweep"
 
-test-sweeps: test-vllm-sweeps test-vllm-0.24 test-verl-vllm
+test-sweeps: test-vllm-sweeps test-vllm-0.24
 test-vllm-sweeps: .venv-vllm/.installed
 	.venv-vllm/bin/python -m pytest tests/vllm -m sweep
 

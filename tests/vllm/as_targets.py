@@ -25,6 +25,7 @@ from qrefit._weights import Checkpoint
 from qrefit.engines.vllm import Middleware, launch_args
 from tests import contract
 from tests.ports import free_port
+from tests.vllm import llm_contract
 from tests.vllm.in_process import SMALL
 from tests.vllm.servers import IS_OLD, KERNELS, KEY
 
@@ -290,3 +291,7 @@ async def several_ranks(engine, folders, stock, replicas, ranks):
             output = await last_output(engine, 2, data_parallel_rank=replica)
             assert steps(output)[:1] == stock[which]
     await asyncio.to_thread(link.close)
+
+
+def contract_with_two_ranks(folders):
+    llm_contract.check_all(folders, RECIPE, SMALL | {"kernel_config": KERNELS, "tensor_parallel_size": 2})

@@ -100,7 +100,8 @@ SELFTESTS = {
     "mixed": ["--linear=mxfp8", "--moe=mxfp4"],
     "nvfp4": ["--linear=nvfp4", "--moe=nvfp4"],
     "compiled": ["--linear=fp8", "--moe=fp8", "--compilation-config", json.dumps({"mode": 3})],
-    "two_stages": ["--linear=fp8", "--moe=fp8", "--pipeline-parallel-size=2", "--distributed-executor-backend=mp"],
+    "two_ranks": ["--linear=fp8", "--moe=fp8", "--tensor-parallel-size=2", "--disable-custom-all-reduce"],
+    "two_stages": ["--linear=fp8", "--moe=fp8", "--pipeline-parallel-size=2"],
 }
 
 
@@ -109,8 +110,29 @@ def test_the_selftest_passes(case, tmp_path):
     """Its checks use `link.recipe`, so they also show whether that is right about activations."""
     command = [sys.executable, "-c", "from qrefit._cli import main; main()", "selftest", "--engine=vllm"]
     environment = os.environ | {"VLLM_PP_TRANSPORT": "nccl"}  # The default one is for two GPUs with NVLink.
-    command += [*SELFTESTS[case], *KERNELS, "--logs", tmp_path]
+    command += [*SELFTESTS[case], *KERNELS, "--distributed-executor-backend=mp", "--logs", tmp_path]
     assert subprocess.run(command, env=environment, check=False).returncode == 0
+
+
+CONTRACTS = {
+    "graphs": (qrefit.Recipe("mxfp8", "mxfp4"), {}),
+    "compiled": (qrefit.Recipe("fp8", "fp8"), {"compilation_config": {"mode": 3}}),
+    "two_ranks": (qrefit.Recipe("fp8", "fp8"), {"tensor_parallel_size": 2, "distributed_executor_backend": "mp"}),
+}
+SMALL = {"skip_tokenizer_init": True, "max_model_len": 256, "max_num_seqs": 4, "gpu_memory_utilization": 0.05}
+SMALL |= {"attention_backend": "TRITON_ATTN", "kernel_config": {"enable_jit_warmup": False}}
+SMALL |= {"kv_cache_memory_bytes": 20_000_000, "disable_custom_all_reduce": True}
+SMALL |= {"compilation_config": {"mode": 0, "cudagraph_mode": "FULL_DECODE_ONLY"}}
+
+
+@pytest.mark.parametrize("case", CONTRACTS)
+def test_the_contract(case, tmp_path):
+    from tests.vllm import llm_contract
+
+    folders, (recipe, flags) = [tmp_path / name for name in "ab"], CONTRACTS[case]
+    for seed, folder in enumerate(folders):
+        tiny_model("qwen3_moe", seed, **SIZES, moe_intermediate_size=256).save_pretrained(folder)
+    llm_contract.check_all(folders, recipe, SMALL | flags)
 
 
 def test_a_sync_follows_a_deep_sleep_while_the_cache_is_still_unmapped(tmp_path):
@@ -118,10 +140,7 @@ def test_a_sync_follows_a_deep_sleep_while_the_cache_is_still_unmapped(tmp_path)
 
     old, model = (tiny_model("qwen3_moe", seed, **SIZES).cuda() for seed in range(2))
     old.save_pretrained(tmp_path)
-    small = {"skip_tokenizer_init": True, "max_model_len": 256, "max_num_seqs": 4, "gpu_memory_utilization": 0.05}
-    small |= {"attention_backend": "TRITON_ATTN", "kernel_config": {"enable_jit_warmup": False}}
-    small |= {"kv_cache_memory_bytes": 20_000_000, "enable_sleep_mode": True, "load_format": "dummy"}
-    small |= {"compilation_config": {"mode": 0, "cudagraph_mode": "FULL_DECODE_ONLY"}}
+    small = SMALL | {"enable_sleep_mode": True, "load_format": "dummy"}
     llm = vllm.LLM(**launch_args(tmp_path, qrefit.Recipe("fp8", "fp8"), **small))
     with qrefit.connect(llm) as link:
         link.sync(old)

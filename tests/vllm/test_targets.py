@@ -46,6 +46,11 @@ def test_an_llm_keeps_the_contract(folders):
 
 
 @pytest.mark.sweep
+def test_an_llm_of_two_ranks_keeps_the_contract(folders):
+    run("as_targets.contract_with_two_ranks", folders)
+
+
+@pytest.mark.sweep
 def test_an_engine_can_be_dropped_and_a_stock_one_is_left_alone(folders):
     with pytest.raises(qrefit.SyncError, match="This LLM was not launched for qrefit"):
         run("as_targets.beside_a_stock_engine", folders[0])

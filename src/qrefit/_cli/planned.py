@@ -9,8 +9,9 @@ from qrefit._errors import QrefitError, RecipeError
 from qrefit._manifest import Manifest
 from qrefit._manifest.locate import model_config, quantization_of
 from qrefit._recipe import Recipe
+from qrefit.engines._stated import allowing_unused_patterns
 from qrefit.engines._vllm.launch import engine_args
-from qrefit.engines.sglang._configuration import allowing_unused_patterns, read_overrides, served_manifest
+from qrefit.engines.sglang._configuration import read_overrides, served_manifest
 from qrefit.engines.sglang._fit import fitted
 from qrefit.engines.sglang._launch import OVERRIDES, launch_args
 from qrefit.engines.sglang._settings import KEY

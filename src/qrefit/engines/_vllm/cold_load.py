@@ -13,9 +13,9 @@ from qrefit._sender import quantized_runs
 from qrefit._weights import Checkpoint
 from qrefit._weights.stored_scales import StoredScales
 from qrefit._weights.widened import open_source
+from qrefit.engines._respell import respelled
+from qrefit.engines._stated import allowing_unused_patterns
 from qrefit.engines._vllm.settings import DIALECT, Settings
-from qrefit.engines.sglang._configuration import allowing_unused_patterns
-from qrefit.engines.sglang._respell import respelled
 
 Named = Iterator[tuple[str, torch.Tensor]]
 

@@ -13,10 +13,10 @@ from qrefit._manifest import Manifest
 from qrefit._manifest.locate import model_config, quantization_of
 from qrefit._recipe import Recipe
 from qrefit._weights.widened import is_source_for
+from qrefit.engines._stated import allowing_unused_patterns, require_same_formats
 from qrefit.engines._vllm import NAME
 from qrefit.engines._vllm.settings import DIALECT, Settings
 from qrefit.engines._vllm.unsupported import refuse_arguments
-from qrefit.engines.sglang._configuration import allowing_unused_patterns, require_same_formats
 
 _FROM_BF16 = "Start from the BF16 checkpoint, or with load_format='dummy', a recipe and a first sync."
 _MEMORY_SHARE = 0.9  # By default vLLM 0.35 takes all of the GPU, and a sync needs room for a few layers.

@@ -2,19 +2,17 @@
 
 import json
 import os
-import warnings
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
 from qrefit._dialects import read_config
 from qrefit._errors import RecipeError
 from qrefit._manifest import Entry, Manifest
-from qrefit._manifest.choice import summary
 from qrefit._manifest.config_checks import check_config
 from qrefit._manifest.locate import model_config
 from qrefit._recipe import Recipe
+from qrefit.engines._stated import allowing_unused_patterns
 from qrefit.engines.sglang._settings import KEY, kernels_of
 
 QUANTIZATION = "quantization_config"
@@ -68,14 +66,6 @@ def stated_recipe(quantization_config: Any, entries: Sequence[Entry] = ()) -> Re
     return replace(recipe, activations=True)
 
 
-@contextmanager
-def allowing_unused_patterns() -> Iterator[None]:
-    """Published ignore lists name draft heads and towers that the manifest does not hold."""
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "`ignore` has a pattern that matches nothing")
-        yield
-
-
 def apply_stated(manifest: Manifest, recipe: Recipe) -> Manifest:
     with allowing_unused_patterns():
         return manifest.with_recipe(recipe).keeping_wide(manifest.wide)
@@ -85,15 +75,3 @@ def as_stated(manifest: Manifest, quantization_config: Any) -> Manifest:
     """The model in the formats that a configuration states. Without any that qrefit knows, it has none."""
     recipe = stated_recipe(quantization_config, manifest.entries) or Recipe()
     return apply_stated(replace(manifest, wide={}), recipe)
-
-
-def require_same_formats(manifest: Manifest, stated: Manifest, where: str, remedy: str) -> None:
-    theirs = stated.entries
-    pairs = [(ours, other) for ours, other in zip(manifest.entries, theirs, strict=True) if ours.format != other.format]
-    if pairs:
-        kind = pairs[0][0].format, pairs[0][1].format
-        names = summary(ours.name for ours, other in pairs if (ours.format, other.format) == kind)
-        raise RecipeError(
-            f"{where} has {kind[1] or 'full precision'} where {kind[0] or 'full precision'} is asked for: {names}. "
-            f"{remedy}"
-        )

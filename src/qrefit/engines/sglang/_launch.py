@@ -16,15 +16,14 @@ from qrefit._manifest.locate import MODELOPT_FILE, model_config, quantization_of
 from qrefit._recipe import Recipe
 from qrefit._recipe.activations import FLOAT_SCALES, Activations
 from qrefit._weights.widened import is_source_for
+from qrefit.engines._stated import allowing_unused_patterns, require_same_formats
 from qrefit.engines.sglang._backends import FP4_GEMM, FP8_GEMM, MOE, choose_backends
 from qrefit.engines.sglang._configuration import (
     METHODS,
     QUANTIZATION,
-    allowing_unused_patterns,
     apply_stated,
     as_stated,
     read_overrides,
-    require_same_formats,
     served_manifest,
     stated_recipe,
 )

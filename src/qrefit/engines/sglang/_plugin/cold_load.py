@@ -16,10 +16,10 @@ from qrefit._sender import quantized_runs
 from qrefit._weights import Checkpoint
 from qrefit._weights.stored_scales import StoredScales
 from qrefit._weights.widened import open_source
+from qrefit.engines._respell import respelled
 from qrefit.engines.sglang._configuration import served_manifest
 from qrefit.engines.sglang._plugin import internals
 from qrefit.engines.sglang._plugin.mending import clear_global_scales, scale_aliases
-from qrefit.engines.sglang._respell import respelled
 from qrefit.engines.sglang._settings import Settings
 from qrefit.engines.sglang._target import is_old
 

@@ -31,7 +31,7 @@ def respelled(
 ) -> Iterator[tuple[str, torch.Tensor]]:
     """Tensors of quantized layers are renamed and converted. All others pass through.
 
-    SGLang would cast codes into a wide layer, and leave a scale that never comes uninitialized. Both are refused.
+    An engine would cast codes into a wide layer, and leave a scale that never comes uninitialized. Both are refused.
     """
     entries = {naming.module_of(entry.name): entry for entry in manifest.entries if entry.format}
     wide = {entry.name for entry in manifest.entries if not entry.format and entry.dtype.is_floating_point}
