@@ -55,6 +55,12 @@ def test_a_checkpoint_s_own_stacks_give_each_expert_as_transformers_loads_it(kin
         launch_args(tmp_path / "1", recipe, capability=(9, 0), version="1.0.1")
 
 
+@pytest.mark.parametrize("leaf", ["gate", "down"])
+def test_a_layer_s_own_stacks_are_split_together_or_not_at_all(leaf):
+    with pytest.raises(qrefit.RecipeError, match="cannot split"):
+        Manifest.resolve(families.build("step3p7", 0), Recipe(moe="mxfp8", ignore=[rf"re:.*moe\.{leaf}_proj"]))
+
+
 def test_interleaved_stacks_may_be_cut_anywhere(tmp_path):
     families.reloaded("inkling2_text", tmp_path)
     manifest, name = Manifest.resolve(tmp_path / "1", families.RECIPE), "model.llm.layers.1.mlp.experts.w13_weight"

@@ -1,5 +1,6 @@
 """Engines with one planted fault each are refused as they start. Their harmless look-alikes are not."""
 
+import contextlib
 import threading
 from dataclasses import replace
 
@@ -13,7 +14,7 @@ from qrefit._dialects import get_dialect
 from qrefit._manifest import Entry, Manifest
 from qrefit._receiver import Blank, Receiver
 from qrefit._transaction import LocalEngine
-from qrefit.engines._embedded.loader import Loader
+from qrefit.engines._embedded.loader import EmbeddedDialect, Loader
 from tests import refit
 
 EXPERTS, SIZE, FP8 = 4, 64, torch.float8_e4m3fn
@@ -239,3 +240,35 @@ def test_a_loader_that_goes_wrong_after_the_start_is_refused_before_any_write(mo
     with qrefit.connect(engine) as link, pytest.raises(qrefit.SyncError, match=f"{cause}.*still serves") as refusal:
         link.sync(refit.weights(1))
     assert "frozen" not in str(refusal.value)
+
+
+def scale_in_place(attention):
+    attention.o_proj.weight.data.mul_(0.5)
+
+
+def scale_through_out(attention):
+    torch.mul(attention.o_proj.weight.data, 0.5, out=attention.o_proj.weight.data)
+
+
+def derive_anew(attention):
+    attention.absorbed = attention.o_proj.weight.T.contiguous()
+
+
+def derive_in_place(attention):
+    attention.absorbed.copy_(attention.o_proj.weight.T)
+
+
+@pytest.mark.parametrize("afterwards", [scale_in_place, scale_through_out, derive_anew, derive_in_place])
+def test_a_loader_may_not_change_other_layers_at_each_call(afterwards):
+    """SGLang's MiMo-V2 folds a factor into every layer, and its Kimi-Linear makes new absorbed matrices."""
+    manifest = Manifest.resolve(refit.tiny_model("qwen3_moe", 0), qrefit.Recipe())
+    loader = Loader(manifest, torch.device("cpu"))
+    attention, load = loader.model.model.layers[1].self_attn, loader.load
+    attention.o_proj.weight.data.normal_()
+    derive_anew(attention)
+    loader.load = lambda tensors: (load(tensors), afterwards(attention))
+    before = attention.o_proj.weight.clone()
+    refusal = pytest.raises(RecipeError, match=r"changes model.layers.1.self_attn.* each time")
+    with contextlib.nullcontext() if afterwards is derive_in_place else refusal:
+        Receiver(loader, Blank(loader.model), manifest, EmbeddedDialect())
+    assert torch.equal(attention.o_proj.weight, before)

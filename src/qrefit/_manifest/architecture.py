@@ -187,8 +187,11 @@ def _inventory(model: Any, stored: Collection[str], splits: Splits) -> Inventory
         dtype = torch.float32 if kept else tensor.dtype
         is_stack = _has_plain_experts(module) and is_plain_stack(name, shapes)
         is_foreign = held[name].rearranged or not (EXPERT in names[0] or naming.stacked_members(names[0]))
-        if is_stack and is_foreign and (members := _restack(model, name, tensor.shape, splits, memory)):
-            found = [(entry, 0) for entry in split_stack(members, tensor.shape, dtype)]
+        if is_stack and is_foreign and name not in memory.renames:
+            stacks = {each: state[each].shape for each in naming.stacked_names(naming.module_of(name)) if each in state}
+            _restack(model, stacks, splits, memory)
+        if is_stack and is_foreign and name in memory.renames:
+            found = [(entry, 0) for entry in split_stack(memory.renames[name].split(), tensor.shape, dtype)]
         elif held[name].rearranged:
             if name in memory.rearranged:
                 continue
@@ -240,19 +243,22 @@ def _rearranged(rearrangement: Rearrangement, dtype: torch.dtype, state: Collect
     return [(naming.new_entry(template, shape, dtype), index) for template, index, shape in members]
 
 
-def _restack(model: Any, name: str, shape: torch.Size, splits: Splits, memory: InMemory) -> tuple[str, ...]:
-    """The entries in a plain stack that the checkpoint lays out otherwise, if it is split. `memory` is told of them."""
-    rearrangement, leaves = Rearrangement(model, {name: shape}), naming.stacked_members(name)
-    if not (places := rearrangement.stacked_rows(len(leaves))):
-        return ()
-    block = naming.module_of(places[0][0].removesuffix(".weight")).removesuffix(".experts")
-    members = tuple(f"{block}.experts.{leaf.rpartition('.experts.')[2]}" for leaf in leaves)
-    if not all(splits(stored, members) for stored, _ in places):
-        return ()
-    memory.renames[name] = " ".join(members)
-    for member, (stored, rows) in zip(members, places, strict=True):
-        memory.restacked.setdefault(stored, (rearrangement.stored_shapes[stored], {}))[1][member] = rows
-    return members
+def _restack(model: Any, stacks: Mapping[str, torch.Size], splits: Splits, memory: InMemory) -> None:
+    """Tells `memory` of the entries in a module's plain stacks that the checkpoint lays out otherwise: all, or none."""
+    found: list[tuple[str, str, str, range, torch.Size]] = []
+    for name, shape in stacks.items():
+        rearrangement, leaves = Rearrangement(model, {name: shape}), naming.stacked_members(name)
+        if not (places := rearrangement.stacked_rows(len(leaves))):
+            return
+        for leaf, (stored, rows) in zip(leaves, places, strict=True):
+            block = naming.module_of(stored.removesuffix(".weight")).removesuffix(".experts")
+            member = f"{block}.experts.{leaf.rpartition('.experts.')[2]}"
+            if not splits(stored, [member]):
+                return
+            found.append((name, member, stored, rows, rearrangement.stored_shapes[stored]))
+    for name, member, stored, rows, shape in found:
+        memory.renames[name] = f"{memory.renames.get(name, '')} {member}".lstrip()
+        memory.restacked.setdefault(stored, (shape, {}))[1][member] = rows
 
 
 def _transposed_members(module: Any, name: str, stored_name: str) -> tuple[str, ...]:

@@ -29,7 +29,7 @@ def refuse_own_stacks(manifest: Manifest) -> None:
     if stack := next(iter(manifest.in_memory.restacked), None):
         raise RecipeError(
             f"SGLang takes the quantized experts of {stack} only in stacks, and qrefit gives them one by one. "
-            "Start from the BF16 checkpoint, and leave `moe` out."
+            "Leave `moe` out, with the BF16 checkpoint, or use another engine."
         )
 
 
