@@ -1,7 +1,7 @@
 """The planner's time and balance for a model of a trillion parameters. It needs no weights, no GPU and no download.
 
     python benchmarks/planner.py [--trainer-ranks 1024] [--tp-size 16] [--ep-size 16] [--replicas 32]
-    python benchmarks/planner.py --projection 0.83   # the table of docs/projection.md, at this efficiency of a link
+    python benchmarks/planner.py --projection 0.85   # the table of docs/projection.md, at this efficiency of a link
 
 The model has Kimi-K2's shape. One process does all that a trainer rank does once for each layout, with the real
 `ShardedSource`: it unpickles every rank's layout, plans tiles and rounds, and lays out its own buckets. It then counts
