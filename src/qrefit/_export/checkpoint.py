@@ -141,20 +141,20 @@ def _quantization_config(manifest: Manifest, dialect: Dialect, extras: Iterable[
 
 def _layout(manifest: Manifest, dialect: Dialect, stacks: Iterable[str]) -> Iterator[Stored]:
     """The checkpoint's tensors. Unquantized experts go back into those of `stacks` that hold them."""
-    restacked: dict[int, Stored | None] = {}
+    in_stacks: dict[int, Stored | None] = {}
     for name in stacks:
         source = manifest.sources[name]
         indices = [piece.entry for piece in source.pieces]
         entries = [manifest.entries[index] for index in indices]
         if entries and (source.pieces[0].transposed or name in manifest.in_memory.restacked):
             continue  # Its experts are quantized, or else it would be one entry.
-        if entries and source.shape != entries[0].shape and entries[0].format is None and indices[0] not in restacked:
+        if entries and source.shape != entries[0].shape and entries[0].format is None and indices[0] not in in_stacks:
             pieces = [entry.member_name(expert) for expert in range(source.shape[0]) for entry in entries]
-            restacked |= dict.fromkeys(indices)
-            restacked[indices[0]] = Stored(name, entries[0].dtype, tuple(source.shape), pieces)
+            in_stacks |= dict.fromkeys(indices)
+            in_stacks[indices[0]] = Stored(name, entries[0].dtype, tuple(source.shape), pieces)
     for index, entry in enumerate(manifest.entries):
-        if index in restacked:
-            yield from filter(None, [restacked[index]])
+        if index in in_stacks:
+            yield from filter(None, [in_stacks[index]])
             continue
         # Spelling no members at all shows each tensor's name, dtype and shape.
         nothing = {part.name: torch.empty(0, *part.shape, dtype=part.dtype) for part in entry.parts}

@@ -18,7 +18,7 @@ _MAX_CODERS = 8  # Each may hold a copy of a share's part of a round.
 
 
 def new_coders() -> list[Serial]:
-    """Not as many as PyTorch has threads, since torchrun gives a trainer only one of those."""
+    """It goes by the cores, and not by PyTorch's threads, of which torchrun gives a trainer only one."""
     return [Serial("qrefit-coder") for _ in range(min(_MAX_CODERS, os.cpu_count() or 1))]
 
 

@@ -24,6 +24,7 @@ from qrefit._manifest.inventory import (
     COMPUTED,
     InMemory,
     Inventory,
+    Shapes,
     gather,
     is_plain_stack,
     kept_in_float32,
@@ -187,10 +188,7 @@ def _inventory(model: Any, stored: Collection[str], splits: Splits) -> Inventory
         dtype = torch.float32 if kept else tensor.dtype
         is_stack = _has_plain_experts(module) and is_plain_stack(name, shapes)
         is_foreign = held[name].rearranged or not (EXPERT in names[0] or naming.stacked_members(names[0]))
-        if is_stack and is_foreign and name not in memory.renames:
-            stacks = {each: state[each].shape for each in naming.stacked_names(naming.module_of(name)) if each in state}
-            _restack(model, stacks, splits, memory)
-        if is_stack and is_foreign and name in memory.renames:
+        if is_stack and is_foreign and _is_split(model, name, shapes, splits, memory):
             found = [(entry, 0) for entry in split_stack(memory.renames[name].split(), tensor.shape, dtype)]
         elif held[name].rearranged:
             if name in memory.rearranged:
@@ -241,6 +239,14 @@ def _rearranged(rearrangement: Rearrangement, dtype: torch.dtype, state: Collect
         raise UnknownArchitecture(refusal)
     members = ((*naming.split_member(name), shape) for name, shape in shapes.items())
     return [(naming.new_entry(template, shape, dtype), index) for template, index, shape in members]
+
+
+def _is_split(model: Any, name: str, shapes: Shapes, splits: Splits, memory: InMemory) -> bool:
+    """For a plain stack that the checkpoint lays out otherwise. A module's first decides for all of its stacks."""
+    if name not in memory.renames:
+        names = naming.stacked_names(naming.module_of(name))
+        _restack(model, {each: torch.Size(shapes[each][0]) for each in names if each in shapes}, splits, memory)
+    return name in memory.renames
 
 
 def _restack(model: Any, stacks: Mapping[str, torch.Size], splits: Splits, memory: InMemory) -> None:

@@ -127,10 +127,15 @@ class Piece(NamedTuple):
     rows: range | None = None  # The rows of a fused matrix that are this entry's.
     transposed: bool = False  # The tensor holds inputs first. `rows` are then its last dimension.
 
+    @property
+    def row_slice(self) -> slice:
+        """`rows`, as an index that gives a view."""
+        return slice(None) if self.rows is None else slice(self.rows.start, self.rows.stop, self.rows.step)
+
     def cut(self, tensor: torch.Tensor) -> torch.Tensor:
         """A view of `tensor` with the entry's shape, behind the experts' dimension if it has one."""
         tensor = tensor.mT if self.transposed else tensor
-        return tensor if self.rows is None else tensor[..., self.rows.start : self.rows.stop : self.rows.step, :]
+        return tensor if self.rows is None else tensor[..., self.row_slice, :]
 
 
 class Source(NamedTuple):

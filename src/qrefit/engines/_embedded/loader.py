@@ -111,7 +111,7 @@ class Loader:
         setattr(module, attribute, blank)
         for piece in pieces:
             entry = entries[piece.entry]
-            rows: Index = () if piece.rows is None else (slice(piece.rows.start, piece.rows.stop),)
+            rows: Index = () if piece.rows is None else (piece.row_slice,)
             for member in range(piece.count):
                 index = (member, *rows) if meta.ndim > len(entry.shape) else rows
                 self._routes[entry.member_name(piece.first + member)] = module, attribute, index
