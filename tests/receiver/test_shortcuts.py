@@ -19,7 +19,9 @@ DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 
 
 def weights(seed):
-    """With magnitudes that reach every scale, and a block of zeros."""
+    """With magnitudes that reach every scale, and a block of zeros. Without a seed, nothing but zeros."""
+    if seed is None:
+        return {name: torch.zeros_like(weight) for name, weight in weights(0).items()}
     generator = torch.Generator().manual_seed(seed)
     stacks = torch.randn(2, EXPERTS, ROWS, COLS, generator=generator)
     stacks *= 2.0 ** torch.randint(-24, 4, (2, EXPERTS, ROWS, 1), generator=generator) * (1 + seed)
@@ -98,6 +100,24 @@ class KeepsAMaximum(Repacks):
         super().process()
 
 
+class NormalizesByThePeak(Repacks):
+    """As vLLM's Marlin, by a test whose answer is the same for all weights that reach NVFP4's largest scale."""
+
+    def process(self):
+        if self.scale.view(torch.uint8).max() < 0x7E:
+            self.scale.data.view(torch.uint8).add_(1)
+        super().process()
+
+
+class LiftsSmallScales(Repacks):
+    """One small scale changes those of all experts. No probe has any."""
+
+    def process(self):
+        if (self.scale.view(torch.uint8) < 4).any():
+            self.scale.data.view(torch.uint8).bitwise_xor_(1)
+        super().process()
+
+
 class Engine:
     def __init__(self, kind, format, seed, device):
         rule = qrefit._formats.FORMATS[format].rule(None)
@@ -144,6 +164,8 @@ class Engine:
         (RescalesByItsMaximum, "mxfp4", False),
         (DiffersByExpert, "mxfp4", False),
         (KeepsAMaximum, "mxfp4", None),
+        (NormalizesByThePeak, "nvfp4", True),
+        (LiftsSmallScales, "nvfp4", False),
     ],
 )
 def test_a_refit_equals_a_cold_load(kind, format, replaced, device, recwarn):
@@ -158,3 +180,11 @@ def test_a_refit_equals_a_cold_load(kind, format, replaced, device, recwarn):
     assert addresses(engine) == before
     assert replaced in (None, not ran)
     assert ran == any("slower" in str(warning.message) for warning in recwarn)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_weights_without_the_peak_that_a_short_cut_counts_on_take_the_engines_own_code(device):
+    engine = Engine(NormalizesByThePeak, "nvfp4", 0, device)
+    with qrefit.connect(engine) as link, pytest.warns(UserWarning, match="These weights take layers.0 through"):
+        link.sync(weights(None))
+    assert differing(live_bytes(engine), live_bytes(Engine(NormalizesByThePeak, "nvfp4", None, device))) == []

@@ -6,6 +6,7 @@ import importlib
 import os
 import sys
 import tempfile
+import warnings
 
 import huggingface_hub
 import torch
@@ -137,11 +138,12 @@ def fp8_after_a_sync(folders, recipe, major, environment):
 
 
 def on_hopper(folders, recipe, arguments):
-    """The kernels, the link's `activations`, and what `verify` finds after a sync."""
+    """The kernels, the link's `activations`, what `verify` finds after a sync, and the slower paths that it took."""
     worker, engine = start_ours(folders[0], recipe, arguments, False, lambda: gpu_claims.claim_generation(9))
-    with qrefit.connect(engine) as link:
+    with qrefit.connect(engine) as link, warnings.catch_warnings(record=True) as caught:
         link.sync(Checkpoint(folders[1]))
-        return kernels(worker), link.recipe.activations, link.verify(Checkpoint(folders[1]))
+        slower = [str(each.message) for each in caught if "slower" in str(each.message)]
+        return kernels(worker), link.recipe.activations, link.verify(Checkpoint(folders[1])), slower
 
 
 def start_past_the_arguments(folder, arguments, environment):

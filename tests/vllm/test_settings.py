@@ -33,8 +33,13 @@ def test_block_fp8_is_not_requantized(checkpoints, major, rule, on_deep_gemm):
 )
 def test_the_link_says_that_hopper_s_kernels_leave_activations_alone(checkpoints, linear, moe, backend, expected):
     arguments = checkpoints("qwen3_moe"), Recipe(linear, moe), {"moe_backend": backend}
-    kernels, activations, differing = run("in_process.on_hopper", *arguments)
+    kernels, activations, differing, _ = run("in_process.on_hopper", *arguments)
     assert expected <= kernels and activations is False and differing == []
+
+
+def test_marlin_s_loop_over_a_few_nvfp4_experts_is_replaced(checkpoints):
+    kernels, _, differing, slower = run("in_process.on_hopper", checkpoints("qwen3_moe"), Recipe(moe="nvfp4"), {})
+    assert "MarlinExperts" in kernels and differing == [] and slower == []
 
 
 def test_a_variable_that_asks_for_requantization_is_refused(checkpoints):

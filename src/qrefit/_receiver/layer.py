@@ -5,7 +5,6 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
-from torch.utils._pytree import tree_leaves, tree_map_only
 
 from qrefit._errors import SyncError
 from qrefit._kernels.gather import gather_into
@@ -57,6 +56,15 @@ class TapeView:
         self.geometry = tensor.dtype, offset, tuple(tensor.shape), tensor.stride()
 
 
+def _bound(value: Any, storages: Mapping[int, torch.Tensor]) -> Any:
+    """Arguments with their views made. PyTorch's tree functions take longer over that than the operation does."""
+    if isinstance(value, TapeView):
+        return view(storages[value.number], *value.geometry)
+    if isinstance(value, dict):
+        return {name: _bound(each, storages) for name, each in value.items()}
+    return [_bound(each, storages) for each in value] if isinstance(value, tuple | list) else value
+
+
 class TapeStep(NamedTuple):
     func: Any
     arguments: Any
@@ -74,11 +82,12 @@ class Tape(NamedTuple):
         """Every storage by its number, or None if the engine's code would have taken another branch."""
         storages = {number: storage.clone() for number, storage in (*self.initial.items(), *inputs.items())}
         for func, arguments, results, answer in self.steps:
-            args, kwargs = tree_map_only(TapeView, lambda slot: view(storages[slot.number], *slot.geometry), arguments)
+            args, kwargs = _bound(arguments, storages)
             result = func(*args, **kwargs)
             if answer is not None and result != answer:
                 return None
-            storages.update(zip(results, map(whole, filter(has_bytes, tree_leaves(result))), strict=True))
+            tensors = filter(has_bytes, result if isinstance(result, tuple | list) else [result])
+            storages.update(zip(results, map(whole, tensors), strict=True))
         return storages
 
 
@@ -94,9 +103,12 @@ class Shortcut:
     tape: Tape
     tape_inputs: frozenset[int]
     tape_outputs: dict[Path, int]
+    peaks: dict[int, int] = field(default_factory=dict)  # Inputs for which it holds only with this largest byte.
 
     def apply(self, loaded: Callable[[int], torch.Tensor], outputs: Mapping[Path, torch.Tensor]) -> bool:
         """False, with nothing written, if these weights need the engine's own code."""
+        if any(int(loaded(index).max()) != peak for index, peak in self.peaks.items()):
+            return False
         played = self.tape.play({index: loaded(index) for index in self.tape_inputs})
         if played is None:
             return False
@@ -107,6 +119,10 @@ class Shortcut:
         for path, constant in self.constants.items():
             outputs[path].copy_(constant)
         return True
+
+    def gives(self, loaded: Callable[[int], torch.Tensor], expected: Mapping[Path, torch.Tensor]) -> bool:
+        outputs = {path: torch.full_like(storage, 0xA5) for path, storage in expected.items()}
+        return self.apply(loaded, outputs) and all(torch.equal(outputs[path], expected[path]) for path in expected)
 
 
 @dataclass(frozen=True, slots=True)

@@ -54,12 +54,6 @@ def _stands_alone(name: str, site: Site, rehearsal: Rehearsal, live: Mapping[Pat
     )
 
 
-def _shortcut_holds(shortcut: Shortcut, site: Site, staging: Staging, expected: dict[Path, torch.Tensor]) -> bool:
-    outputs = {path: torch.full_like(storage, 0xA5) for path, storage in expected.items()}
-    applied = shortcut.apply(lambda index: staging[site.seeds[index]], outputs)
-    return applied and all(torch.equal(outputs[path], expected[path]) for path in expected)
-
-
 class Learner:
     """Finds out how each layer is rebuilt. Layers of one kind share a proposal, but each is checked on its own."""
 
@@ -149,7 +143,7 @@ class Learner:
             shortcut = None
         staging = Staging()
         site.load_by(plan, image, staging)
-        if shortcut is None or not _shortcut_holds(shortcut, site, staging, expected):
+        if shortcut is None or not shortcut.gives(lambda index: staging[site.seeds[index]], expected):
             site.notices.add("{} is more than rearranged after loading, so the engine's slower code rebuilds it.", name)
             shortcut = None
         self._shortcuts[kind] = shortcut

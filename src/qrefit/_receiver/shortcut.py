@@ -6,7 +6,8 @@ cut is used only for a layer on which it gave the engine's bytes.
 """
 
 import contextlib
-from collections.abc import Callable
+from collections.abc import Callable, Collection
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -25,6 +26,7 @@ _MIN_BLOCK_BYTES = 256
 _MAX_TAPE = 32
 # The scales that qrefit's formats can give.
 _ALPHABETS = {torch.uint8: range(255), torch.float8_e4m3fn: range(0x7F)}
+_DIMMING = 0x30  # Taken from a scale's byte. It leaves each of a probe's valid, and far smaller.
 
 Storages = dict[int, torch.Tensor]  # By the index of the blank storage in its site.
 
@@ -67,9 +69,20 @@ class _Study:
                     found[path].add(index)
         return base, found
 
-    def gather(self, inputs: Storages, index: int, path: Path, size: int, image: Image) -> Gather | None:
+    def alphabet(self, index: int, image: Image) -> range | None:
+        """The values of an input that a back end may recode, or None if it only moves them, as it does BF16 scales."""
+        stack = next(copy.stack for copy in self._plan.copies if copy.storage == index and copy.stack)
+        dtype = self._site.stacks(image)[stack].dtype
+        is_recoded = "scale" in stack.rpartition(".")[2] and dtype != torch.bfloat16
+        return _ALPHABETS.get(dtype, range(0)) if is_recoded else None
+
+    def gather(
+        self, inputs: Storages, index: int, path: Path, base: Census, apart: Collection[Path], image: Image
+    ) -> Gather | None:
+        """One expert keeps its bytes in every trial. If its output changes, or one `apart`, no table will do."""
         copies = [copy for copy in self._plan.copies if copy.storage == index and copy.stack]
         blocks, source = max((copy.shape[0] for copy in copies), default=1), inputs[index]
+        size, steady = len(base.tensors[path]), list[bool]()
         if blocks == 1:  # A loader that takes whole stacks copies all of its experts at once, and so their biases.
             blocks = next((copy.shape[1] for copy in self._plan.copies if is_whole([copy.stack or ""])), 1)
         if blocks == 1 or len(source) % blocks or size % blocks or len(source) < blocks * _MIN_BLOCK_BYTES:
@@ -77,19 +90,30 @@ class _Study:
 
         def respond(rows: torch.Tensor) -> torch.Tensor:
             answers = []
-            for chunk in rows.split(blocks):
+            for chunk in rows.split(blocks - 1):
                 filled = source.clone().view(blocks, -1)
                 filled[: len(chunk)] = chunk
-                out = self.run(inputs | {index: filled.view(-1)})[0].tensors[path]
-                answers.append(out.view(blocks, -1)[: len(chunk)].clone())
+                outputs = self.run(inputs | {index: filled.view(-1)})[0].tensors
+                out = outputs[path].view(blocks, -1)
+                steady.append(torch.equal(out[-1], base.tensors[path].view(blocks, -1)[-1]))
+                steady.extend(torch.equal(outputs[other], base.tensors[other]) for other in apart)
+                answers.append(out[: len(chunk)].clone())
             return torch.cat(answers)
 
-        stack, shape = str(copies[0].stack), (blocks, len(source) // blocks, source.device)
-        dtype = self._site.stacks(image)[stack].dtype
-        if "scale" not in stack.rpartition(".")[2] or dtype == torch.bfloat16:  # No back end recodes BF16 scales.
-            return learn_codes(respond, *shape)
-        alphabet = _ALPHABETS.get(dtype)
-        return None if alphabet is None else learn_scales(respond, *shape, alphabet)
+        shape, alphabet = (blocks, len(source) // blocks, source.device), self.alphabet(index, image)
+        if alphabet is None:
+            gather = learn_codes(respond, *shape)
+        else:
+            gather = learn_scales(respond, *shape, alphabet) if alphabet else None
+        return gather if all(steady) else None
+
+    def guarded(self, shortcut: Shortcut, inputs: Storages, image: Image) -> Shortcut:
+        """A step may normalize scales by their largest, as vLLM's Marlin does. All trials so far had the same one."""
+        scales = {index for index, _ in shortcut.gathers.values() if self.alphabet(index, image)}
+        dimmed = inputs | {index: inputs[index].clamp(min=_DIMMING) - _DIMMING for index in scales}
+        if not scales or shortcut.gives(dimmed.__getitem__, self.run(dimmed)[0].tensors):
+            return shortcut
+        return replace(shortcut, peaks={index: int(inputs[index].max()) for index in scales})
 
 
 def propose_shortcut(
@@ -103,8 +127,10 @@ def propose_shortcut(
     base, dependencies = observed
     gathers = {}
     for path, sources in dependencies.items():
-        for index in sources if len(sources) == 1 else ():
-            if gather := study.gather(inputs, index, path, len(base.tensors[path]), image):
+        if len(sources) == 1:
+            [index] = sources
+            apart = [other for other, its in dependencies.items() if index not in its]
+            if gather := study.gather(inputs, index, path, base, apart, image):
                 gathers[path] = index, gather
     taped = [path for path, sources in dependencies.items() if sources and path not in gathers]
     tape_inputs = frozenset(index for path in taped for index in dependencies[path])
@@ -113,4 +139,4 @@ def propose_shortcut(
     if len(recorder.tape.steps) > _MAX_TAPE or None in numbers.values():
         return None
     constants = {path: base.tensors[path] for path, sources in dependencies.items() if not sources}
-    return Shortcut(gathers, constants, recorder.tape, tape_inputs, numbers)
+    return study.guarded(Shortcut(gathers, constants, recorder.tape, tape_inputs, numbers), inputs, image)
