@@ -15,6 +15,8 @@ from qrefit._link import outlet
 from qrefit._link.attempt import opening
 from qrefit._receiver.layer import Layer
 from qrefit._receiver.receiver import Receiver
+from qrefit._transaction.inlet import Inlet
+from qrefit._transaction.keeper import Keeper
 from qrefit._transport import delta
 from tests import refit
 from tests.http_engine import serving
@@ -190,6 +192,48 @@ def test_a_wrong_delta_never_disturbs_serving(engine, monkeypatch, on_failure, d
         assert serves(engine, 1) and link._replicas[0].replies["abort"].get("pause_seconds") is None
         link.sync(nudged(base, EXPERT))
     assert differing(live_bytes(engine), fully_synced(nudged(base, EXPERT))) == []
+
+
+@pytest.mark.parametrize("transport", ["shm", "broadcast"])
+def test_deltas_are_decoded_ahead_and_one_trip_to_the_ranks_takes_many(engine, monkeypatch, transport):
+    """No round is staged until eight are decoded, which a lane's two buffers could not hold."""
+    base, decoded, trips = refit.weights(1), threading.Semaphore(0), []
+    decode, stage, arrive = Keeper.decode, Inlet.stage, Inlet._arrive_decoded
+
+    def late(inlet, step, work):
+        if not trips:
+            inlet.has(step)
+            assert all(decoded.acquire(timeout=60) for _ in range(8))
+        trips.append(stage(inlet, step, work))
+        return trips[-1]
+
+    def on_another_thread(keeper, cargo):
+        assert threading.current_thread().name == "qrefit-decoder"
+        return decode(keeper, cargo)
+
+    with serving(engine) as server, qrefit.connect(server.url, delta=True, bucket_bytes=1, transport=transport) as link:
+        full, changed = link.sync(base), nudged(base, *(name for name in base if "proj" in name))
+        monkeypatch.setattr("qrefit._transaction.inlet._STAGING_SECONDS", 600)
+        monkeypatch.setattr(Inlet, "stage", late)
+        monkeypatch.setattr(Inlet, "_arrive_decoded", lambda *args: (arrive(*args), decoded.release()))
+        monkeypatch.setattr(Keeper, "decode", on_another_thread)
+        link._free_buffers()  # New lanes, which know that method.
+        report = link.sync(changed)
+        assert trips[0]["rounds"] >= 8 and report.bytes_sent < full.bytes_sent / 10
+        assert report.bytes_by_rank == (sum(trip["bytes"] for trip in trips),)
+        monkeypatch.undo()
+    assert differing(live_bytes(engine), fully_synced(changed)) == []
+
+
+def test_whole_rounds_among_deltas_keep_their_buffers(engine):
+    """A lane runs far ahead past deltas, and must still not overwrite a whole round that waits."""
+    weights, chance = refit.weights(1), random.Random(0)
+    with serving(engine) as server, qrefit.connect(server.url, delta=True, bucket_bytes=1, transport="shm") as link:
+        link.sync(weights)
+        for _ in range(4):
+            weights |= {name: torch.randn_like(weights[name]) for name in chance.sample(list(weights), 20)}
+            link.sync(weights)
+    assert differing(live_bytes(engine), fully_synced(weights)) == []
 
 
 def test_a_pushed_delta_on_another_base_is_refused(engine):

@@ -147,14 +147,15 @@ class Attempt:
     def _post_round(self, number: int, ahead: int) -> None:
         """Returns once fewer than `ahead` rounds are on their way."""
         routes, standing, posted = self._parts.routes, self._standing(), []
-        # Ranks go on by themselves only in a paused engine, and with one source, which can see how far they are.
+        # Ranks go on by themselves with one source, which can see how far they are, or with an image, which lies still.
         is_plain = self._ranks.group is None and not self._begin.image and not self._begin.verify
         borrowers = routes.borrowers(standing) if is_plain else []
         for replica in standing:
             base = replica.replies["begin"]["base"] if self._begin.image and self._parts.outlet.makes_deltas else None
             at_hand = base is None and all(kind in AT_HAND for lanes in routes.lanes_of(replica) for kind in lanes)
             via = None if number else routes.via.get(replica.key)
-            round = m.Round(attempt=self.id, number=number, at_hand=at_hand, onward=bool(borrowers), via=via)
+            onward = not replica.uploads if self._begin.image else bool(borrowers)
+            round = m.Round(attempt=self.id, number=number, at_hand=at_hand, onward=onward, via=via)
             posted.append(replica.post_round(round, base))
         self._rounds.append(posted)
         if (oldest := number + 1 - ahead) >= 0:

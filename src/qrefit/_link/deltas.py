@@ -1,9 +1,8 @@
 """Codes the rounds of a delta on several threads, ahead of the lanes that ask for them."""
 
 import functools
-import os
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 import torch
 
@@ -12,14 +11,9 @@ from qrefit._plan.boxes import Share
 from qrefit._sender.image import SenderImage
 from qrefit._transport import delta
 from qrefit._transport.cargo import Cargo
-from qrefit._transport.threads import Serial
+from qrefit._transport.threads import Crew
 
-_MAX_CODERS = 8  # Each may hold a copy of a share's part of a round.
-
-
-def new_coders() -> list[Serial]:
-    """It goes by the cores, and not by PyTorch's threads, of which torchrun gives a trainer only one."""
-    return [Serial("qrefit-coder") for _ in range(min(_MAX_CODERS, os.cpu_count() or 1))]
+MAX_CODERS = 8  # Each may hold a copy of a share's part of a round.
 
 
 class _Once:
@@ -36,18 +30,18 @@ class _Once:
 class Deltas:
     """One attempt's deltas against the image's base. Ranks with the same share get the same bytes."""
 
-    def __init__(self, image: SenderImage, coders: Sequence[Serial]) -> None:
+    def __init__(self, image: SenderImage, coders: Crew) -> None:
         self._image, self._coders, self._lock = image, coders, threading.Lock()
         self._coded: dict[tuple[int, str], _Once] = {}
 
     def cargo(self, number: int, name: str, share: Share) -> Cargo | None:
         """None if the round's own bytes have to go. `name` is the share's."""
         with self._lock:
-            for ahead in range(number, len(self._image.rounds))[: 1 + len(self._coders)]:
+            for ahead in range(number, len(self._image.rounds))[: 1 + self._coders.size]:
                 if (ahead, name) not in self._coded:
                     self._coded[ahead, name] = once = _Once(functools.partial(_coded, self._image, ahead, share))
                     if ahead != number:
-                        self._coders[len(self._coded) % len(self._coders)].submit(once)
+                        self._coders.submit(once)
         return self._coded[number, name]()
 
 

@@ -11,7 +11,7 @@ from typing import Any, Literal
 import torch
 
 from qrefit._kernels.compare import digest
-from qrefit._link.deltas import Deltas, new_coders
+from qrefit._link.deltas import MAX_CODERS, Deltas
 from qrefit._link.options import Options
 from qrefit._manifest import Manifest
 from qrefit._plan.boxes import Parcel, Share, cut
@@ -19,6 +19,7 @@ from qrefit._sender import Sender, Source
 from qrefit._sender.image import SenderImage
 from qrefit._transport.giver import Cargo, Giver, Refused, Shelf
 from qrefit._transport.memory import SharedMemory
+from qrefit._transport.threads import Crew
 from qrefit._transport.wire import Message
 
 # On a GPU a message costs as much as moving a gigabyte. Elsewhere smaller buckets overlap better.
@@ -34,7 +35,7 @@ class Outlet:
     def __init__(self, manifest: Manifest, options: Options) -> None:
         self._entries, self._options = manifest.entries, options
         self.makes_deltas = options.delta
-        self._coders = new_coders() if options.delta else []
+        self._coders = Crew("qrefit-coder", MAX_CODERS)
         self._shelf = Shelf(("number",), alive=True)
         self._giver: Giver | None = None
         self._buffers: list[SharedMemory] = []
@@ -154,7 +155,6 @@ class Outlet:
     def close(self) -> None:
         if self._giver is not None:
             self._giver.close()
-        for coder in self._coders:
-            coder.close()
+        self._coders.close()
         self.free_buffers()
         self._image = None

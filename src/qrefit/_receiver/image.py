@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+import numpy as np
 import torch
 
 from qrefit._errors import SyncError
@@ -45,10 +46,11 @@ class HeldParcel:
         old.copy_(new)
 
     def apply(self, start: int, changes: Changes) -> None:
-        positions, steps = (each.to(self.bytes.device) for each in changes)
-        edges = torch.tensor([span[1:] for span in self.spans], dtype=torch.int64, device=positions.device) - start
-        before = zip(self.spans, torch.searchsorted(positions.long(), edges).tolist(), strict=True)
+        """`changes` are on the host."""
+        edges = (np.array([span[1:] for span in self.spans]) - start).clip(0, 2**31 - 1).astype(np.int32)
+        before = zip(self.spans, changes.positions.numpy().searchsorted(edges).tolist(), strict=True)
         self.changed.update(name for (name, *_), (first, last) in before if last > first)
+        positions, steps = (each.to(self.bytes.device) for each in changes)
         values = self.bytes[start:][positions]
         # The old values and not the steps, so that undoing is right even if this is interrupted.
         self._undo.append((start, Changes(positions, values)))

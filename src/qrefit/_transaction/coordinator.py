@@ -74,6 +74,14 @@ def _from_image(layers: list[str] | None) -> m.OnImage:
     return m.OnImage(action="rebuild", arguments={"layers": layers})
 
 
+def _poll(attempt: Transaction, ask: Callable[[], bool]) -> None:
+    """Asks the ranks again and again. One that waited for the network would stop generating meanwhile."""
+    delay, longest = _POLL_SECONDS
+    while not ask():
+        attempt.check()
+        time.sleep(delay := min(2 * delay, longest))
+
+
 class Coordinator:
     """Answers a link's messages for one engine.
 
@@ -376,19 +384,26 @@ class Coordinator:
         staged = attempt.begin.image is not None
         pull: Message = {"attempt": request.attempt, "token": attempt.token, "number": request.number}
         pull |= {"base": self._images.name if staged else None, "staged": staged, "via": request.via}
-        if attempt.paused_at is None and not request.at_hand:
-            # A rank that waited for the network would stop generating meanwhile.
-            delay, longest = _POLL_SECONDS
-            while not all(rank["arrived"] for rank in self._ranks(m.Arrive(**pull))):
-                attempt.check()
-                time.sleep(delay := min(2 * delay, longest))
         if staged:
-            reply: Message = {"bytes": [rank["bytes"] for rank in self._ranks(m.Stage(**pull))]}
+            reply = self._stage(attempt, m.Stage(at_hand=request.at_hand, onward=request.onward, **pull))
         else:
+            if attempt.paused_at is None and not request.at_hand:
+                _poll(attempt, lambda: all(rank["arrived"] for rank in self._ranks(m.Arrive(**pull))))
             reply = self._rebuild(attempt, m.Rebuild(onward=request.onward and attempt.in_step, **pull))
         self.uploads.depot.release(request.attempt, request.number)
         attempt.received += sum(reply["bytes"])
         return reply | {"rounds": attempt.rounds}
+
+    def _stage(self, attempt: Transaction, step: m.Stage) -> Message:
+        trips: list[list[Message]] = []
+
+        def is_staged() -> bool:
+            trips.append(self._ranks(step))
+            return all(rank["rounds"] > step.number for rank in trips[-1])
+
+        _poll(attempt, is_staged)
+        attempt.rounds = min(rank["rounds"] for rank in trips[-1])
+        return {"bytes": [sum(reply["bytes"] for reply in rank) for rank in zip(*trips, strict=True)]}
 
     def _pushed(self, attempt: Transaction, request: m.Bucket | m.Chunk, payload: Any) -> Message:
         if attempt.begin.shares or isinstance(request, m.Chunk) != bool(attempt.begin.image):

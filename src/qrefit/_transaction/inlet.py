@@ -1,7 +1,8 @@
 """An engine rank's end of a link: a lane from each trainer rank that has a part of its share.
 
 The rank pulls, so no other process ever writes its memory unasked. A thread for each lane works up to two rounds ahead
-of the rebuild. Where replicas need the same, a rank takes it from the one before it, and hands it on as it arrives.
+of the rebuild, or more if they are deltas, which other threads decode meanwhile. Where replicas need the same, a rank
+takes it from the one before it, and hands it on as it arrives.
 """
 
 import itertools
@@ -17,17 +18,22 @@ from functools import partial
 import torch
 
 from qrefit._errors import SyncError
-from qrefit._transaction.messages import Pull
+from qrefit._transaction.messages import Pull, Rebuild, Stage
 from qrefit._transport.giver import Cargo, Giver, Shelf
 from qrefit._transport.lane import IN_MEMORY, Lane
-from qrefit._transport.threads import in_background
+from qrefit._transport.threads import Crew, in_background
 from qrefit._transport.wire import Message
 
 _log = logging.getLogger("qrefit")
 _AHEAD = 2  # A lane has that many buffers.
+_DELTAS_AHEAD = 8  # They are copied out of those buffers. Decoded, each takes five bytes for a change.
+_STAGING_SECONDS = 0.02  # How long a rank goes on with a staged sync's rounds. It generates nothing meanwhile.
 _OPENING_AT_ONCE = 32  # A process sets its movers up one by one, while the lease of each lane that waits is running.
 _ONWARD_SECONDS = 0.05  # For a round that is not due yet. A slower trainer hides the trip that announces it.
 _CONTACT_SECONDS = 5  # A child that has not asked for the first round by then may be unable to reach this rank.
+
+# Takes a round's number and its cargos by source, and returns how many bytes it took. Their memory is then used again.
+Work = Callable[[int, dict[int, Cargo]], int]
 
 
 @dataclass(eq=False)
@@ -53,12 +59,31 @@ class _Flow:
         self.used = 0
         self.over = False
 
+    def is_ready(self, number: int, sources: int) -> bool:
+        """Whether a round has come from all sources. One that has failed raises only once it is due."""
+        arrived = self.arrived.get(number, {})
+        for source, cargo in arrived.items():
+            if isinstance(cargo, Exception):
+                if number not in self.due:
+                    return False
+                if isinstance(cargo, SyncError):
+                    raise cargo
+                raise SyncError(f"The weights of the trainer's rank {source} did not arrive: {cargo}.") from cargo
+        return len(arrived) == sources
+
+
+def _is_delta(flow: _Flow, cargo: Cargo) -> bool:
+    return flow.staged and bool(cargo.note.get("delta"))
+
 
 class Inlet:
     """A rank's lanes for one link. `share` is the name of the share for which they were opened."""
 
-    def __init__(self, share: str, rank_id: str, device: torch.device, lease: float) -> None:
+    def __init__(
+        self, share: str, rank_id: str, device: torch.device, lease: float, decode: Callable[[Cargo], Cargo]
+    ) -> None:
         self.share, self._id, self._device, self._lease = share, rank_id, device, lease
+        self._decode, self._decoders = decode, Crew("qrefit-decoder", _DELTAS_AHEAD)
         self._ways: dict[int, _Way] = {}
         self._from_parent: dict[int, tuple[Message, _Way]] = {}
         self._lanes: dict[int, str] = {}
@@ -114,29 +139,28 @@ class Inlet:
         self._flow.due.setdefault(step.number, time.monotonic())
         return self._flow
 
-    def _has(self, flow: _Flow, number: int) -> bool:
-        arrived = flow.arrived.get(number, {})
-        for source, cargo in arrived.items():
-            if isinstance(cargo, Exception):
-                raise SyncError(f"The weights of the trainer's rank {source} did not arrive: {cargo}.") from cargo
-        return len(arrived) == len(self._ways)
-
     def has(self, step: Pull) -> bool:
         flow = self._flow_of(step)
         with flow.changed:
-            return self._has(flow, step.number)
+            return flow.is_ready(step.number, len(self._ways))
 
-    def use(
-        self, step: Pull, work: Callable[[int, dict[int, Cargo]], int], goes_on: Callable[[], bool] = lambda: False
-    ) -> Message:
-        """Gives `work` the step's round, unless it has had that, and while it `goes_on` those that follow soon.
+    def rebuild(self, step: Rebuild, work: Work, lacks_some: Callable[[], bool]) -> Message:
+        """Gives `work` the step's round, unless it has had that, and going onward those that follow soon."""
+        return self._use(step, work, lambda: step.onward and lacks_some(), None, _ONWARD_SECONDS)
 
-        A round's memory is used again once `work` has returned the number of bytes that it took.
-        """
+    def stage(self, step: Stage, work: Work) -> Message:
+        """The same for a rank that still serves, which a wait for the network would keep from generating."""
+        until = time.monotonic() + _STAGING_SECONDS
+        return self._use(step, work, lambda: step.onward and time.monotonic() < until, None if step.at_hand else 0, 0)
+
+    def _use(self, step: Pull, work: Work, goes_on: Callable[[], bool], wait: float | None, later: float) -> Message:
+        """It waits for the step's round for `wait` seconds, and for each that follows for `later`."""
         flow, taken, seconds = self._flow_of(step), 0, 0.0
         while (is_due := (number := flow.used) <= step.number) or (self._ways and goes_on()):
             with flow.changed:
-                if not flow.changed.wait_for(partial(self._has, flow, number), None if is_due else _ONWARD_SECONDS):
+                if not flow.changed.wait_for(
+                    partial(flow.is_ready, number, len(self._ways)), wait if is_due else later
+                ):
                     break
                 arrived = sorted(flow.arrived.pop(number, {}).items())
             started = time.perf_counter()
@@ -147,14 +171,30 @@ class Inlet:
                 flow.freed.notify_all()
         return {"bytes": taken, "rounds": flow.used, "seconds": seconds}
 
+    def _arrive(self, flow: _Flow, number: int, source: int, cargo: Cargo | Exception) -> None:
+        with flow.changed:
+            flow.arrived.setdefault(number, {})[source] = cargo
+            if isinstance(cargo, Exception) or len(flow.arrived[number]) == len(self._ways):
+                flow.changed.notify_all()
+
+    def _arrive_decoded(self, flow: _Flow, number: int, source: int, delta: Cargo) -> None:
+        cargo: Cargo | Exception
+        try:
+            cargo = self._decode(delta)
+        except Exception as error:
+            cargo = error
+        self._arrive(flow, number, source, cargo)
+
     def _feed(self, flow: _Flow, source: int) -> None:
         """Takes one source's rounds until the attempt ends."""
         way = self._ways[source]
         parent = flow.via.get("parent") if way.relayed else None
         child = bool(flow.via.get("child")) and way.relayed
+        deltas: set[int] = set()
         for number in itertools.count():
+            ahead = _DELTAS_AHEAD if number - _AHEAD in deltas else _AHEAD
             with flow.freed:
-                flow.freed.wait_for(lambda: flow.over or number < flow.used + _AHEAD)  # noqa: B023
+                flow.freed.wait_for(lambda: flow.over or number < flow.used + ahead)  # noqa: B023
             if flow.over:
                 return
             request = flow.request | {"source": source, "number": number}
@@ -178,10 +218,11 @@ class Inlet:
                     cargo = self._take(way, flow, request, child, limit)
                 except Exception as error:
                     cargo = error
-            with flow.changed:
-                flow.arrived.setdefault(number, {})[source] = cargo
-                if isinstance(cargo, Exception) or len(flow.arrived[number]) == len(self._ways):
-                    flow.changed.notify_all()
+            if isinstance(cargo, Cargo) and _is_delta(flow, cargo):
+                deltas.add(number)
+                self._decoders.submit(partial(self._arrive_decoded, flow, number, source, cargo))
+            else:
+                self._arrive(flow, number, source, cargo)
             if isinstance(cargo, Exception):
                 return
 
@@ -207,7 +248,8 @@ class Inlet:
         with way.busy:
             if flow.over:
                 raise OSError("the attempt has ended")
-            return way.lane.take(request, overdue, hand_on if child else None)
+            cargo = way.lane.take(request, overdue, hand_on if child else None)
+            return Cargo(cargo.note, cargo.data.to("cpu", copy=True)) if _is_delta(flow, cargo) else cargo
 
     def end(self) -> None:
         """Stops taking the attempt's rounds, and handing them on."""
@@ -220,6 +262,7 @@ class Inlet:
 
     def close(self) -> None:
         self.end()
+        self._decoders.close()
         for way in (*self._ways.values(), *(way for _, way in self._from_parent.values())):
             with suppress(OSError):
                 way.lane.close()

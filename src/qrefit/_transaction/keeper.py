@@ -1,11 +1,14 @@
 """One rank's steps on its image. The coordinator's side of them is `Images`."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
 
 import torch
 
 from qrefit._errors import SyncError
-from qrefit._plan.boxes import Parcel, Share, box_bytes, read_runs, share_bytes
+from qrefit._kernels.changes import Changes
+from qrefit._manifest import Entry
+from qrefit._plan.boxes import Parcel, Run, Share, box_bytes, read_runs, share_bytes
 from qrefit._receiver import Receiver
 from qrefit._receiver.image import ShareImage
 from qrefit._transaction.messages import Chunk, OnImage
@@ -14,6 +17,19 @@ from qrefit._transport import delta
 from qrefit._transport.giver import Cargo
 from qrefit._transport.hosts import host_id
 from qrefit._transport.wire import Message
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Decoded(Cargo):
+    """A delta, with the changes that it lists."""
+
+    changes: Changes
+
+
+def _runs_of(entries: Sequence[Entry], cargo: Cargo) -> tuple[list[Run], int]:
+    """A parcel's checked runs, and where they end."""
+    runs = read_runs(entries, cargo.note.get("runs"), 2**31 - 1 if cargo.note.get("delta") else len(cargo.data))
+    return runs, max((offset + box_bytes(entries[index], box) for index, box, offset in runs), default=0)
 
 
 class Keeper:
@@ -73,6 +89,11 @@ class Keeper:
         self._whole().write(chunk.start, chunk.nbytes, data, is_delta=chunk.base is not None)
         self._receiver.wait()
 
+    def decode(self, cargo: Cargo) -> Cargo:
+        """What `stage` takes in place of a delta, whose bytes are on the host. Any thread may call it."""
+        _, size = _runs_of(self._receiver.manifest.entries, cargo)
+        return Decoded(cargo.note, cargo.data, changes=delta.decode(cargo.data.numpy().data, size)) if size else cargo
+
     def stage(self, number: int, cargos: Mapping[int, Cargo]) -> int:
         entries = self._receiver.manifest.entries
         if self._image is None:
@@ -81,12 +102,9 @@ class Keeper:
         assert isinstance(self._image, ShareImage)
         self._share = self._receiver.share()
         for source, cargo in cargos.items():
-            is_delta = cargo.note.get("delta")
-            runs = read_runs(entries, cargo.note.get("runs"), 2**31 - 1 if is_delta else len(cargo.data))
+            runs, size = _runs_of(entries, cargo)
             if runs:
-                size = max(offset + box_bytes(entries[index], box) for index, box, offset in runs)
-                data, device = cargo.data, self._image.device
-                new = delta.decode(data.cpu().numpy().data, size, device) if is_delta else data[:size]
+                new = cargo.changes if isinstance(cargo, Decoded) else cargo.data[:size]
                 self._image.stage((source, number), runs, new, cargo.note.get("digest", ""))
         self._receiver.wait()
         return sum(len(cargo.data) for cargo in cargos.values())

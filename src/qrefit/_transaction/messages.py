@@ -351,7 +351,10 @@ class Rebuild(Pull, op="rebuild", step=True):
 
 
 class Stage(Pull, op="stage", step=True):
-    """Puts them in the rank's image."""
+    """Puts them in the rank's image, if they have come. It waits for them only if they are `at_hand`."""
+
+    at_hand: bool = False
+    onward: bool = False
 
 
 class OpenDepot(Typed, op="depot", step=True):

@@ -62,7 +62,7 @@ class HostImage:
 
     def write(self, start: int, size: int, data: torch.Tensor, *, is_delta: bool) -> None:
         if self._owns and is_delta:
-            self._held.apply(start, delta.decode(data.cpu().numpy().data, size, self._held.bytes.device))
+            self._held.apply(start, delta.decode(data.cpu().numpy().data, size))
         elif self._owns:
             self._held.write(start, data)
 

@@ -78,9 +78,9 @@ class Rank:
             case m.Arrive():
                 return {"arrived": self._inlet(step.token).has(step)}
             case m.Rebuild():
-                return self._inlet(step.token).use(step, self._rebuild, lambda: step.onward and receiver.lacks_some())
+                return self._inlet(step.token).rebuild(step, self._rebuild, receiver.lacks_some)
             case m.Stage():
-                return self._inlet(step.token).use(step, self._keeper.stage)
+                return self._inlet(step.token).stage(step, self._keeper.stage)
             case m.OnImage():
                 return self._keeper.handle(step)
             case m.Vote():
@@ -159,7 +159,8 @@ class Rank:
         assert self._begin is not None
         begin, share = self._begin, self._share_name()
         if step.fresh:
-            self._keep(begin.token, lambda: Inlet(share, self._id, self.receiver.device, begin.lease))
+            device, decode = self.receiver.device, self._keeper.decode
+            self._keep(begin.token, lambda: Inlet(share, self._id, device, begin.lease, decode))
         addresses = {source: each["address"] for source, each in enumerate(step.sources) if share in each["shares"]}
         return self._inlet(begin.token).open(addresses, step.kinds, relay=step.relay)
 

@@ -1,6 +1,5 @@
 """A delta on the wire: the gaps between changed bytes and their steps, in four streams that Zstandard codes."""
 
-import functools
 import struct
 
 import numpy as np
@@ -49,8 +48,11 @@ def _expand(coded: memoryview, size: int) -> np.ndarray:
     raise SyncError("A delta is corrupt: one of its streams cannot be decoded.")
 
 
-def decode(payload: Payload, size: int, device: torch.device | str = "cpu") -> Changes:
-    """The changes to a stretch of `size` bytes, worked out on `device`. Raises unless all of the payload is sound."""
+def decode(payload: Payload, size: int) -> Changes:
+    """The changes to a stretch of `size` bytes, on the host. Raises unless all of the payload is sound.
+
+    Zstandard and NumPy let other threads run meanwhile.
+    """
     body = memoryview(payload)[_CHECKSUM.size :]
     if len(body) < _HEADER.size or _CHECKSUM.unpack_from(payload)[0] != xxhash.xxh3_64_intdigest(body):
         raise SyncError("A delta is corrupt or cut short: its checksum is wrong.")
@@ -60,13 +62,14 @@ def decode(payload: Payload, size: int, device: torch.device | str = "cpu") -> C
     ends = np.cumsum([_HEADER.size, *sizes]).tolist()
     expected = zip(ends, ends[1:], (count, count, 4 * long_count, count), strict=False)
     low, high, long, steps = (_expand(body[start:stop], plain) for start, stop, plain in expected)
-    there = functools.partial(torch.tensor, device=device)
-    gaps = there(high).long().mul_(256).add_(there(low))
-    (long_places,) = torch.where(gaps == _LONG)
+    gaps = np.left_shift(high, 8, dtype=np.uint32)
+    gaps |= low
+    long_places = np.flatnonzero(gaps == _LONG)
     if len(long_places) != long_count:
         raise SyncError("A delta is corrupt: its long gaps do not add up.")
-    gaps[long_places] = there(long.view("<u4").astype(np.int64))
-    positions = gaps.add_(1).cumsum_(0).sub_(1)
-    if count and positions[-1] >= size:
+    gaps[long_places] = long.view("<u4")
+    if int(gaps.sum(dtype=np.uint64)) + count > size:
         raise SyncError("A delta is corrupt: it reaches past its part of the image.")
-    return Changes(positions.int(), there(steps))
+    gaps[1:] += 1
+    positions = np.cumsum(gaps, dtype=np.uint32, out=gaps)
+    return Changes(torch.from_numpy(positions.view(np.int32)), torch.from_numpy(steps.copy()))

@@ -6,6 +6,7 @@
 import os
 import queue
 import threading
+from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any, TypeVar
@@ -49,6 +50,31 @@ class Serial:
     def close(self) -> None:
         """The thread ends after the calls that it has been given."""
         self._jobs.put(None)
+
+
+class Crew:
+    """A thread for each core, up to `most`, which take calls in turn. Each starts with its first call.
+
+    It goes by the cores, and not by PyTorch's threads, of which torchrun and engines leave a process only one.
+    """
+
+    def __init__(self, name: str, most: int) -> None:
+        self._name, self.size = name, min(most, os.cpu_count() or 1)
+        self._threads: deque[Serial] = deque()
+        self._lock, self._closed = threading.Lock(), False
+
+    def submit(self, work: Callable[[], object]) -> None:
+        """Once it is closed, nothing is done."""
+        with self._lock:
+            if not self._closed:
+                self._threads.append(Serial(self._name) if len(self._threads) < self.size else self._threads.popleft())
+                self._threads[-1].submit(work)
+
+    def close(self) -> None:
+        with self._lock:
+            self._closed = True
+            while self._threads:
+                self._threads.pop().close()
 
 
 class Spares:
