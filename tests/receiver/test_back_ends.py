@@ -220,6 +220,26 @@ def test_a_tensor_that_something_else_rebound_is_followed():
     assert differing(snapshot(engine), snapshot(Engine(Plain, 1))) == []
 
 
+def test_a_tensor_that_was_transposed_at_its_address_since_the_rehearsal_is_refused():
+    engine = Engine(Plain, 0)
+    engine._qrefit._rank.learn_ahead()
+    weight = engine.model.layers[1].experts.weight
+    weight.data = weight.mT
+    with qrefit.connect(engine) as link, pytest.raises(qrefit.SyncError, match=r"weight is live with .* stride"):
+        link.sync(weights(1))
+
+
+def test_a_rehearsal_that_fails_at_the_start_is_logged_and_tried_again(monkeypatch, caplog):
+    engine = Engine(Plain, 0)
+    with monkeypatch.context() as patch:
+        patch.setattr(Plain, "process", lambda self: 1 / 0)
+        engine._qrefit._rank.learn_ahead()
+    assert "could not rehearse" in caplog.text and "ZeroDivisionError" in caplog.text
+    with qrefit.connect(engine) as link:
+        link.sync(weights(1))
+    assert differing(snapshot(engine), snapshot(Engine(Plain, 1))) == []
+
+
 class DropsItsWeights(Plain):
     def load(self, expert, tensor):
         pass

@@ -48,6 +48,10 @@ def test_syncs_follow_the_experts(checkpoints, tmp_path):
                 rebalance(link, [[1, 1, 900, 1]] * 2)
 
     with launched(folders[0], tmp_path, EPLB, qrefit.Recipe()) as server:
+        with qrefit.connect(server.url, api_key=servers.KEY) as link:  # Between the rehearsal and the first sync.
+            rebalance(link, [[1, 1, 900, 1]] * 2)
+            link.sync(a)
+            assert sum(slots.count(2) for slots in _slots(link, a)[0]) == 3 and link.verify(a) == []
         for options, busy in (({}, 3), ({"delta": True}, 1)):
             with qrefit.connect(server.url, api_key=servers.KEY, bucket_bytes=300_000, **options) as link:
                 link.sync(a)

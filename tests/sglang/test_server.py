@@ -120,6 +120,12 @@ def test_metrics_and_the_log_tell_of_each_sync(server, weights):
     assert "qrefit committed" in commit and "rolled back" in rollback and "injected" in rollback
 
 
+def test_layers_are_rehearsed_once_and_before_the_server_is_up(server):
+    starting, _, serving = server.log.read_text().partition("Uvicorn running")
+    assert starting.count("qrefit rehearsed") == 1
+    assert "qrefit committed" in serving and "rehearse" not in serving
+
+
 def test_the_prefix_cache_is_flushed(server, weights):
     def cached():
         return server.generate().json()["meta_info"]["cached_tokens"]

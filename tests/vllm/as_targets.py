@@ -109,6 +109,8 @@ def frozen_tensors_outlast_a_sleep(folders, stock):
     a, _ = weights_of(folders)
     recipe = qrefit.Recipe("mxfp8", frozen=["embed_tokens"])
     with offline(folders[0], recipe, in_process=True, load_format="dummy") as llm, qrefit.connect(llm) as link:
+        # Its share is known once it has rehearsed, which it does as it starts.
+        assert all(llm.collective_rpc(lambda worker: worker.weight_transfer_engine.rank.receiver.share()))
         llm.sleep(level=2)
         llm.wake_up(["weights"])
         link.sync({name: tensor for name, tensor in a.items() if "embed_tokens" not in name and "lm_head" not in name})

@@ -150,10 +150,13 @@ class Layer:
         self._views.update((index, {}) for index, seed in enumerate(self.site.seeds) if seed in self.in_place)
 
     def is_current(self) -> bool:
-        """False once anything else has rebound one of the live tensors."""
+        """False once anything else has rebound one of the live tensors, if only to another view of it."""
         modules = self.site.blank.modules
         now = ((fetch(modules[path[0]], path), tensor) for path, tensor in self.live.items())
-        return all(has_bytes(found) and found.data_ptr() == tensor.data_ptr() for found, tensor in now)
+        return all(
+            has_bytes(found) and found.data_ptr() == tensor.data_ptr() and layout(found) == layout(tensor)
+            for found, tensor in now
+        )
 
     def refit(self, image: Image) -> None:
         site, plan = self.site, self.plan

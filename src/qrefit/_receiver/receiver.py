@@ -1,7 +1,9 @@
 """One rank's part in an attempt. Between calls every module holds its original objects, whatever has failed."""
 
 import functools
+import logging
 import random
+import time
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 
@@ -27,6 +29,8 @@ from qrefit._receiver.site import Image, Notices
 from qrefit._receiver.strays import with_strays
 from qrefit._receiver.unwritten import Unwritten
 from qrefit._weights.stored_scales import StoredScales
+
+_log = logging.getLogger("qrefit")
 
 
 @contextmanager
@@ -124,7 +128,7 @@ class Receiver:
 
     def learn(self) -> None:
         """Rehearses each layer that is new or was rebound. A back end that cannot be refitted fails here."""
-        entries, learned = self.manifest.entries, {}
+        entries, learned, started = self.manifest.entries, {}, time.perf_counter()
         for name, indices in self.manifest.layers.items():
             if all(entries[i].frozen for i in indices) or (name in self._layers and self._layers[name].is_current()):
                 continue
@@ -140,6 +144,7 @@ class Receiver:
             if share != self._share:
                 self._share, self._wanted = share, wanted_of(entries, share)
             self._return_memory()
+            _log.info("qrefit rehearsed %d layers in %.1f s.", len(learned), time.perf_counter() - started)
 
     def forget(self, layers: Collection[str]) -> None:
         """For layers that the engine now loads otherwise, as after it has moved experts. They are learned anew."""

@@ -51,6 +51,14 @@ class Rank:
         self._pulse: Address | None = None
         self._keeper = Keeper(receiver, self._id)
 
+    def learn_ahead(self) -> None:
+        """Call once the engine has started, on all ranks. It saves the first sync the rehearsal of each layer."""
+        try:
+            with torch.inference_mode(False):
+                self.receiver.learn()
+        except Exception as error:  # The engine can still serve, and the trainer is the one to be told.
+            _log.warning("qrefit could not rehearse a sync, and will try again at the first: %s", error)
+
     def handle(self, message: Message) -> Message:
         started = time.perf_counter()
         try:

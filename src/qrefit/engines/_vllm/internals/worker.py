@@ -15,7 +15,7 @@ from vllm.distributed import get_world_group
 from vllm.distributed.weight_transfer.base import WeightTransferEngine
 from vllm.model_executor.layers.quantization.base_config import QuantizeMethodBase
 from vllm.utils.torch_utils import set_default_torch_dtype
-from vllm.v1.worker.worker_base import WorkerBase
+from vllm.v1.worker.worker_base import WorkerBase, WorkerWrapperBase
 
 from qrefit._errors import RecipeError, SyncError
 from qrefit._receiver import Blank, Receiver
@@ -43,6 +43,15 @@ def expect(model: nn.Module, loaded: Loaded) -> None:
     """Call as the model is loaded. The worker's own extension class stays free for the framework."""
     _LOADED[model] = loaded
     WorkerBase.qrefit_step = _step
+    WorkerWrapperBase.compile_or_warm_up_model = _warm_up
+
+
+def _warm_up(wrapper: Any, *args: Any, **kwargs: Any) -> Any:
+    """Executors call the wrapper, which has no such method of its own and would hand the call to any kind of worker."""
+    result = wrapper.worker.compile_or_warm_up_model(*args, **kwargs)
+    if isinstance(transfer := getattr(wrapper.worker, "weight_transfer_engine", None), Transfer):
+        transfer.rank.learn_ahead()
+    return result
 
 
 def _step(worker: Any, text: str) -> str:

@@ -88,6 +88,12 @@ def choose_loader(original: Original, load_config: Any, model_config: Any = None
     return original(load_config, model_config) if load is None else load.loader(load_config)
 
 
+def start_scheduler(original: Original, scheduler: Any, *args: Any, **kwargs: Any) -> None:
+    original(scheduler, *args, **kwargs)
+    if is_ours(scheduler.server_args):
+        worker_of(scheduler.tp_worker.model_runner.model).learn_ahead()
+
+
 def rank_message(original: Original, manager: Any, request: Any) -> Any:
     runner = manager.tp_worker.model_runner
     if request.load_format != LOADER or not is_ours(runner.server_args):
@@ -141,6 +147,7 @@ def register_hooks() -> None:
         "load_model": load_model,
         "choose_loader": choose_loader,
         "configure": drafts.configure,
+        "start_scheduler": start_scheduler,
         "rank_message": rank_message,
         "start_front": start_front,
         "relay": relay,

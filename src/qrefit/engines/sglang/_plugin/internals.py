@@ -70,6 +70,7 @@ def targets() -> dict[str, list[str]]:
         "load_model": [f"{_SRT}.model_executor.model_runner.ModelRunner.load_model"],
         "choose_loader": [f"{_SRT}.model_loader.loader.get_model_loader"],
         "configure": [f"{_SRT}.configs.model_config.ModelConfig.__init__"],
+        "start_scheduler": [f"{_SCHEDULER}.__init__"],
         "rank_message": [f"{manager}.update_weights_from_tensor"],
         "start_front": [f"{_TOKENIZER}.__init__"],
         "relay": [f"{_TOKENIZER}.generate_request"],

@@ -109,7 +109,7 @@ class Worker(Rank):
         super().__init__(receiver, self._flush_cache)
         self._runner = runner
         self._apart = groups_hear_apart(runner.server_args)
-        self._placement: list[list[int]] | None = None  # Of the experts, as of the last attempt.
+        self._placement: list[list[int]] | None = None  # Of the experts, as the receiver has learned it.
         self._arrivals = Arrivals(runner)
         self.draft_runners: list[Any] = []
 
@@ -125,6 +125,10 @@ class Worker(Rank):
     def add_draft(self, runner: Any, load: DraftLoad) -> None:
         self.receiver.add_draft(_Adapter(runner, runner.model, PREFIX), _blank_of(load))
         self.draft_runners.append(runner)
+
+    def learn_ahead(self) -> None:
+        self._follow_experts()
+        super().learn_ahead()
 
     def handle_all(self, texts: list[bytes]) -> list[Message]:
         """The replies to these steps, up to the first error."""
