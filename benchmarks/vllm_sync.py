@@ -13,9 +13,8 @@ import time
 from contextlib import contextmanager
 
 import torch
-from whole_sync import main, quantized_by_verl
+from whole_sync import main, quantized_by_verl, recipe_of
 
-from qrefit._bench.model import usual_recipe
 from qrefit._bench.sync import REST_SECONDS
 from qrefit._selftest.on_vllm import OnVllm
 from qrefit.engines.vllm import launch_args
@@ -38,7 +37,7 @@ def measure_stock(llm, shape, options):
 
 
 @contextmanager
-def running(name, folder):
+def running(name, folder, parts):
     if mode := name.partition("stock-")[2]:
         # As under qrefit, DeepGEMM takes the scales as they come.
         os.environ.update(VLLM_RELOAD_MODE=mode, VLLM_ENABLE_V1_MULTIPROCESSING="0", VLLM_USE_DEEP_GEMM_E8M0="0")
@@ -46,7 +45,7 @@ def running(name, folder):
 
     flags = OnVllm().small(cpu=False) | {"load_format": "dummy", "attention_backend": "TRITON_ATTN"}
     flags["kernel_config"] = {"enable_jit_warmup": False}
-    llm = vllm.LLM(**({"model": folder, **flags} if mode else launch_args(folder, usual_recipe(name), **flags)))
+    llm = vllm.LLM(**({"model": folder, **flags} if mode else launch_args(folder, recipe_of(name), **flags)))
     try:
         yield llm
     finally:
@@ -54,4 +53,4 @@ def running(name, folder):
 
 
 if __name__ == "__main__":
-    main(__doc__, running, measure_stock)
+    main(__doc__, running, {}, {"sync": measure_stock})

@@ -14,14 +14,26 @@ import torch
 
 import qrefit
 from qrefit._bench.delta import measure_delta, one_step_apart
-from qrefit._bench.model import Shape
+from qrefit._bench.model import Shape, usual_recipe
 from qrefit._bench.sync import measure_sync
 
 STOCK_FP8 = {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [128, 128]}
+# Without a GPU, narrow layers try a script out. Stock SGLang then has no FP8, and is fed BF16.
+ON_GPU = torch.cuda.is_available()
+DEVICE = torch.device("cuda" if ON_GPU else "cpu")
+NEAR = "gpu" if ON_GPU else "host"
+NARROW = {} if ON_GPU else {"experts": 8, "width": 128, "hidden": 256}
+
+
+def recipe_of(name):
+    return qrefit.Recipe() if name == "bf16" else usual_recipe(name)
 
 
 def quantized_by_verl(weights):
     """For each weight, its pairs in an FP8 checkpoint."""
+    if not ON_GPU:
+        yield from ([pair] for pair in weights.items())
+        return
     from verl.utils.kernel.fp8_kernel import scaled_fp8_blockwise
 
     for name, weight in weights.items():
@@ -30,24 +42,28 @@ def quantized_by_verl(weights):
 
 
 def measure_link(link, weights, repeats=9):
-    """Adds the peaks of memory in one more sync, beyond what each side holds between syncs."""
+    """Adds what `verify` finds, and the peaks of memory in one more sync, beyond what each side holds between syncs."""
     result = dataclasses.asdict(measure_sync(link, weights, repeats))
+    return result | (peaks(link, weights) if ON_GPU else {}) | {"differing": link.verify(weights)}
+
+
+def peaks(link, weights):
     idle, held = link._usage()[0]["device_bytes"], torch.cuda.memory_allocated()
     torch.cuda.reset_peak_memory_stats()
     link.sync(weights)
     buffers = sum(len(each.tensor) for each in link._parts.outlet._buffers)
-    result["sender_bytes"] = buffers + torch.cuda.max_memory_allocated() - held
-    return result | {"receiver_bytes": link._usage()[0]["peak_bytes"] - idle}
+    sender = buffers + torch.cuda.max_memory_allocated() - held
+    return {"sender_bytes": sender, "receiver_bytes": link._usage()[0]["peak_bytes"] - idle}
 
 
 def trainer_weights(shape, options, stacked):
     distinct = dataclasses.replace(shape, layers=options.distinct or shape.layers)
-    return shape.repeated(distinct.weights(torch.device("cuda"), stacked=stacked))
+    return shape.repeated(distinct.weights(DEVICE, stacked=stacked))
 
 
 def measure_ours(engine, shape, options):
     weights = trainer_weights(shape, options, stacked=False)
-    with qrefit.connect(engine, rollback_on="gpu") as link:
+    with qrefit.connect(engine, rollback_on=NEAR) as link:
         yield "separate", measure_link(link, weights)
         if options.profile:
             with cProfile.Profile() as profile:
@@ -57,42 +73,50 @@ def measure_ours(engine, shape, options):
         torch.cuda.empty_cache()
         weights = trainer_weights(shape, options, stacked=True)
         yield "stacked", measure_link(link, weights)
-        yield "check", {"differing": link.verify(weights)}  # The stacked weights are other values.
     with qrefit.connect(engine, on_failure="block") as link:
         yield "stacked, no rollback", measure_link(link, weights, 5)
+
+
+def measure_buckets(engine, shape, options):
+    """The sender's buffers are two buckets."""
+    weights = trainer_weights(shape, options, stacked=False)
+    for size in (1 << 30, 1 << 29, 1 << 28):
+        with qrefit.connect(engine, rollback_on=NEAR, bucket_bytes=size) as link:
+            yield f"separate, buckets of {size >> 20} MiB", measure_link(link, weights, 5)
 
 
 def measure_host(engine, shape, options):
     with qrefit.connect(engine, rollback_on="host") as link:
         weights = trainer_weights(shape, options, stacked=True)
-        yield "stacked, host rollback", dataclasses.asdict(measure_sync(link, weights, 1))
+        yield "stacked, host rollback", measure_link(link, weights, 1)
 
 
 def measure_staged(engine, shape, options):
     """In FP8, with the image on the GPU."""
-    versions = one_step_apart(shape, torch.device("cuda"))
+    versions = one_step_apart(shape, DEVICE)
     yield "computing a delta", dataclasses.asdict(measure_delta(shape, "fp8", versions))
     torch.cuda.empty_cache()
-    with qrefit.connect(engine, staged=True, image_on="gpu") as link:
+    with qrefit.connect(engine, staged=True, image_on=NEAR) as link:
         link.sync(versions[0])
-        yield "full", middle([link.sync(versions[step % 2]) for step in range(1, 8)])
-    with qrefit.connect(engine, delta=True, image_on="gpu") as link:
+        yield "full", middle(link, versions, 7)
+    with qrefit.connect(engine, delta=True, image_on=NEAR) as link:
         link.sync(versions[0])
-        yield "delta", middle([link.sync(versions[step % 2]) for step in range(1, 4)])
-        yield "check", {"differing": link.verify(versions[1])}
+        yield "delta", middle(link, versions, 3)
 
 
-def middle(reports):
+def middle(link, versions, count):
     """The sync with the median pause. Every layer differs between the two versions, so each sync rebuilds all."""
+    reports = [link.sync(versions[step % 2]) for step in range(1, count + 1)]
     reports.sort(key=lambda report: report.pause_seconds)
-    return dataclasses.asdict(reports[len(reports) // 2]) | {"pauses": [each.pause_seconds for each in reports]}
+    pauses, differing = [each.pause_seconds for each in reports], link.verify(versions[count % 2])
+    return dataclasses.asdict(reports[count // 2]) | {"pauses": pauses, "differing": differing}
 
 
-MEASURES = {"sync": measure_ours, "host": measure_host, "staged": measure_staged}
+MEASURES = {"sync": measure_ours, "buckets": measure_buckets, "host": measure_host, "staged": measure_staged}
 
 
-def work(running, measure_stock, spec, options, ready, turn):
-    """`running(name, folder)` is a context with an engine on dummy weights."""
+def work(running, ours, stocks, spec, options, ready, turn):
+    """`running(name, folder, parts)` is a context with an engine on dummy weights. `ours` adds to `MEASURES`."""
     name, *parts = spec.split(":")
 
     def report(case, figures):
@@ -101,24 +125,25 @@ def work(running, measure_stock, spec, options, ready, turn):
             print(line, file=file)
         print(*json.loads(line, parse_float=lambda x: round(float(x), 4)), flush=True)
 
-    shape, stock = Shape(layers=options.layers), name.startswith("stock")
+    shape, stock = Shape(layers=options.layers, **NARROW), name.startswith("stock")
+    measures = [(stocks if stock else MEASURES | ours)[part] for part in parts or ["sync"]]
     with tempfile.TemporaryDirectory() as folder:
-        config = shape.config() | ({"quantization_config": STOCK_FP8} if stock else {})
+        config = shape.config() | ({"quantization_config": STOCK_FP8} if stock and ON_GPU else {})
         Path(folder, "config.json").write_text(json.dumps(config))
         started = time.perf_counter()
-        with running(name, folder) as engine:
+        with running(name, folder, parts) as engine:
             report("start on dummy weights", {"seconds": time.perf_counter() - started})
             ready.set()
             turn.wait()
-            for measure in [measure_stock] if stock else [MEASURES[part] for part in parts or ["sync"]]:
+            for measure in measures:
                 for case, figures in measure(engine, shape, options):
                     report(case, figures)
                 torch.cuda.empty_cache()
 
 
-def main(description, running, measure_stock):
+def main(description, running, ours, stocks):
     parser = argparse.ArgumentParser(description=description, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("waves", nargs="+", help="formats or stock, joined by commas")
+    parser.add_argument("waves", nargs="+", help="formats, bf16 or stock, joined by commas")
     parser.add_argument("--layers", type=int, default=24)
     parser.add_argument("--distinct", type=int, help="how many layers have trainer weights of their own; saves memory")
     parser.add_argument("--out", type=Path, default=Path("syncs.jsonl"), help="each result is appended")
@@ -126,7 +151,7 @@ def main(description, running, measure_stock):
     options, context = parser.parse_args(), multiprocessing.get_context("spawn")
     for wave in options.waves:
         workers = [(name, context.Event(), context.Event()) for name in wave.split(",")]
-        jobs = ((running, measure_stock, name, options, *events) for name, *events in workers)
+        jobs = ((running, ours, stocks, name, options, *events) for name, *events in workers)
         processes = [context.Process(target=work, args=job) for job in jobs]
         for process in processes:
             process.start()
