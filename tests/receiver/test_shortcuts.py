@@ -109,6 +109,13 @@ class NormalizesByThePeak(Repacks):
         super().process()
 
 
+class NormalizesOnlyTinyScales(Repacks):
+    def process(self):
+        if self.scale.view(torch.uint8).max() < 0x38:
+            self.scale.data.view(torch.uint8).add_(8)
+        super().process()
+
+
 class LiftsSmallScales(Repacks):
     """One small scale changes those of all experts. No probe has any."""
 
@@ -183,8 +190,9 @@ def test_a_refit_equals_a_cold_load(kind, format, replaced, device, recwarn):
 
 
 @pytest.mark.parametrize("device", DEVICES)
-def test_weights_without_the_peak_that_a_short_cut_counts_on_take_the_engines_own_code(device):
-    engine = Engine(NormalizesByThePeak, "nvfp4", 0, device)
+@pytest.mark.parametrize("kind", [NormalizesByThePeak, NormalizesOnlyTinyScales])
+def test_weights_without_the_peak_that_a_short_cut_counts_on_take_the_engines_own_code(kind, device):
+    engine = Engine(kind, "nvfp4", 0, device)
     with qrefit.connect(engine) as link, pytest.warns(UserWarning, match="These weights take layers.0 through"):
         link.sync(weights(None))
-    assert differing(live_bytes(engine), live_bytes(Engine(NormalizesByThePeak, "nvfp4", None, device))) == []
+    assert differing(live_bytes(engine), live_bytes(Engine(kind, "nvfp4", None, device))) == []

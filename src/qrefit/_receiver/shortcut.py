@@ -111,7 +111,8 @@ class _Study:
         """A step may normalize scales by their largest, as vLLM's Marlin does. All trials so far had the same one."""
         scales = {index for index, _ in shortcut.gathers.values() if self.alphabet(index, image)}
         dimmed = inputs | {index: inputs[index].clamp(min=_DIMMING) - _DIMMING for index in scales}
-        if not scales or shortcut.gives(dimmed.__getitem__, self.run(dimmed)[0].tensors):
+        least = inputs | {index: inputs[index].clamp(max=1) for index in scales}
+        if not scales or all(shortcut.gives(each.__getitem__, self.run(each)[0].tensors) for each in (dimmed, least)):
             return shortcut
         return replace(shortcut, peaks={index: int(inputs[index].max()) for index in scales})
 

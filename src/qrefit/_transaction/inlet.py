@@ -178,6 +178,8 @@ class Inlet:
                 flow.changed.notify_all()
 
     def _arrive_decoded(self, flow: _Flow, number: int, source: int, delta: Cargo) -> None:
+        if flow.over:
+            return
         cargo: Cargo | Exception
         try:
             cargo = self._decode(delta)
