@@ -7,6 +7,7 @@ python examples/grpo.py --runs fp4-qat
 import argparse
 import random
 import re
+import time
 from collections.abc import Iterator
 
 import torch
@@ -101,9 +102,10 @@ def main() -> None:
         parser.error("--steps must be 1 or more")
     curves: dict[str, list[tuple[float, float]]] = {}
     for name in options.runs:
-        curves[name] = []
+        curves[name], started = [], time.perf_counter()
         for step, (mean_reward, k3) in enumerate(train(*RUNS[name], options.steps, options.seed), 1):
-            print(f"{name:8} step {step:3}  reward {mean_reward:.3f}  k3 {k3:.5f}", flush=True)
+            seconds, started = time.perf_counter() - started, time.perf_counter()  # The first step's include loading.
+            print(f"{name:8} step {step:3}  reward {mean_reward:.3f}  k3 {k3:.5f}  {seconds:.2f} s", flush=True)
             curves[name].append((mean_reward, k3))
         if options.plot:
             plot(curves, options.plot)

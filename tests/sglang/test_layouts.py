@@ -67,6 +67,7 @@ NEW = {
     "fp8-mxfp4-deepgemm": Case(
         "qwen3_moe", Recipe("fp8", "mxfp4", scale_rule="round_up"), BLACKWELL, "w13_weight int8"
     ),
+    "nvfp4-marlin": Case("qwen3_moe", Recipe(moe="nvfp4"), HOPPER, "w13_weight int32", moe="marlin"),
     "int4-triton": Case("qwen3_moe", Recipe(moe="int4"), BLACKWELL, "w13_weight_packed uint8"),
     "mxfp8-deepgemm": Case("qwen3_moe", MXFP8, BLACKWELL, "weight_scale_inv_deepgemm int32"),
     "mxfp4-deepgemm": Case("qwen3_moe", Recipe(moe="mxfp4"), BLACKWELL, "w13_weight_scale int32"),
@@ -101,7 +102,9 @@ def refit(arguments, capability, folders):
     runner, engine = in_process.load_engine(arguments, capability)
     addresses = {name: tensor.data_ptr() for name, tensor in live(runner.model).items()}
     states, moved = [contents(runner.model)], set()
-    with qrefit.connect(engine) as link:
+    with qrefit.connect(engine) as link, warnings.catch_warnings():
+        if capability == HOPPER:  # Its short cuts are what the benchmarks count on.
+            warnings.filterwarnings("error", ".*slower (code|post-processing)")
         for folder in folders:
             link.sync(Checkpoint(folder))
             states.append(contents(runner.model))
