@@ -30,7 +30,7 @@ from qrefit._receiver.strays import with_strays
 from qrefit._receiver.unwritten import Unwritten
 from qrefit._weights.stored_scales import StoredScales
 
-_log = logging.getLogger("qrefit")
+_log = logging.getLogger("qrefit.rehearsal")  # Its parent has one line for each of the embedded engine's syncs.
 
 
 @contextmanager
