@@ -46,6 +46,7 @@ def test_mistakes_are_one_line(tmp_path):
 
 
 @pytest.mark.pretrained
+@pytest.mark.sweep  # Minutes on a CPU without BF16. `make test-wheel` runs one step of it.
 def test_the_engine_learns_the_answer():
     result = demo("--json")
     assert result.exit_code == 0, result.output

@@ -104,7 +104,14 @@ def trained_granite(tmp_path_factory):
 
 @pytest.mark.pretrained
 @pytest.mark.parametrize(
-    ("linear", "moe"), [("fp8", "fp8"), ("mxfp8", "mxfp8"), (None, "mxfp4"), (None, "nvfp4"), ("mxfp8", "mxfp4")]
+    ("linear", "moe"),
+    [
+        ("fp8", "fp8"),
+        ("mxfp8", "mxfp4"),
+        (None, "nvfp4"),
+        pytest.param("mxfp8", "mxfp8", marks=pytest.mark.sweep),
+        pytest.param(None, "mxfp4", marks=pytest.mark.sweep),
+    ],
 )
 def test_granite(trained_granite, linear, moe):
     model, folder = trained_granite
