@@ -26,7 +26,8 @@ QUICK := formats recipe dialects manifest weights sender receiver export test_re
 	link/test_connect.py link/test_faults.py engines/test_sglang_launch.py engines/embedded/test_contract.py
 
 test-quick: $(VENV)/.installed-test
-	"$(BIN)/python" -m pytest -q -m "not pretrained and not sweep" $(addprefix tests/,$(QUICK)) $(ARGS)
+	"$(BIN)/python" -m pytest -q -m "not pretrained and not sweep" $(addprefix tests/,$(QUICK)) \
+		--ignore tests/manifest/test_families.py $(ARGS)
 
 test-unit: $(VENV)/.installed-test
 	"$(BIN)/python" -m pytest -m "not pretrained and not sweep" $(ARGS)
