@@ -21,8 +21,9 @@ from qrefit._transport.wire import Message
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Decoded(Cargo):
-    """A delta, with the changes that it lists."""
+    """A delta, with its checked runs and the changes that it lists."""
 
+    runs: list[Run]
     changes: Changes
 
 
@@ -91,8 +92,10 @@ class Keeper:
 
     def decode(self, cargo: Cargo) -> Cargo:
         """What `stage` takes in place of a delta, whose bytes are on the host. Any thread may call it."""
-        _, size = _runs_of(self._receiver.manifest.entries, cargo)
-        return Decoded(cargo.note, cargo.data, changes=delta.decode(cargo.data.numpy().data, size)) if size else cargo
+        runs, size = _runs_of(self._receiver.manifest.entries, cargo)
+        if not size:
+            return cargo
+        return Decoded(cargo.note, cargo.data, runs=runs, changes=delta.decode(cargo.data.numpy().data, size))
 
     def stage(self, number: int, cargos: Mapping[int, Cargo]) -> int:
         entries = self._receiver.manifest.entries
@@ -102,9 +105,13 @@ class Keeper:
         assert isinstance(self._image, ShareImage)
         self._share = self._receiver.share()
         for source, cargo in cargos.items():
-            runs, size = _runs_of(entries, cargo)
+            new: Changes | torch.Tensor
+            if isinstance(cargo, Decoded):
+                runs, new = cargo.runs, cargo.changes
+            else:
+                runs, size = _runs_of(entries, cargo)
+                new = cargo.data[:size]
             if runs:
-                new = cargo.changes if isinstance(cargo, Decoded) else cargo.data[:size]
                 self._image.stage((source, number), runs, new, cargo.note.get("digest", ""))
         self._receiver.wait()
         return sum(len(cargo.data) for cargo in cargos.values())
