@@ -30,7 +30,6 @@ REQUESTS, PROMPT_TOKENS, NEW_TOKENS = (32, 64, 440) if ON_GPU else (4, 8, 200)
 
 def stock_update(engine, weights, flattened):
     from sglang.srt.utils import MultiprocessingSerializer
-    from sglang.srt.utils.patch_torch import monkey_patch_torch_reductions
     from sglang.srt.weight_sync.tensor_bucket import FlattenedTensorBucket
 
     def send(pairs):
@@ -41,8 +40,6 @@ def stock_update(engine, weights, flattened):
         payload = [MultiprocessingSerializer.serialize(fields)]
         return engine.update_weights_from_tensor(payload, load_format="flattened_bucket", flush_cache=False)
 
-    if ON_GPU:
-        monkey_patch_torch_reductions()
     replies, pairs, size = [engine.begin_weight_update()], [], 0
     for quantized in quantized_by_verl(weights):
         pairs += quantized
@@ -127,6 +124,7 @@ def measure_stock_traffic(engine, shape, options):
 @contextmanager
 def running(name, folder, parts):
     import sglang
+    from sglang.srt.utils.patch_torch import monkey_patch_torch_reductions
 
     # The fraction is only an upper bound: max_total_tokens sizes the cache.
     flags = small_engine(cpu=not ON_GPU) | {"load_format": "dummy", "mem_fraction_static": 0.95}
@@ -136,6 +134,8 @@ def running(name, folder, parts):
     arguments = {"model_path": folder, **flags} if name == "stock" else launch_args(folder, recipe_of(name), **flags)
     engine = sglang.Engine(**arguments)
     try:
+        if name == "stock" and ON_GPU:
+            monkey_patch_torch_reductions()
         yield engine
     finally:
         engine.shutdown()
