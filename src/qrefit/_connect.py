@@ -23,7 +23,7 @@ def connect(
     delta: bool = False,
     group: Any = None,
     api_key: str | None = None,
-    rollback_on: Literal["auto", "gpu", "host"] = "auto",
+    rollback_on: Literal["auto", "gpu", "host", "reserved"] = "auto",
     image_on: Literal["auto", "gpu", "host"] = "auto",
     transport: Literal["auto", "cuda", "shm", "bytes", "broadcast", "nixl"] = "auto",
     lease_seconds: float = 60,
@@ -45,7 +45,8 @@ def connect(
         group: A sharded trainer's process group. All its ranks then call `connect`, `sync` and `verify`, and those
             that have no engine give `engine=None`.
         api_key: The server's admin key, where one is set.
-        rollback_on: Where the copy of the previous weights is kept. `auto` is the GPU if it has room.
+        rollback_on: Where the copy of the previous weights is kept. `auto` is the GPU if it has room. `reserved`
+            is GPU memory that the engine keeps between syncs, which is faster.
         image_on: Where both sides keep the image of a staged or delta sync.
         transport: For each pair of a trainer rank and an engine rank, `auto` takes the first of these that attaches:
             `cuda` (IPC), `shm`, `nixl`, `broadcast` (`torch.distributed`), and `bytes` (HTTP).

@@ -6,7 +6,7 @@ import pytest
 import torch
 import xxhash
 
-from qrefit._kernels import compare, gather
+from qrefit._kernels import compare, gather, moves
 
 INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
 
@@ -78,3 +78,18 @@ def test_a_gather_follows_its_table(device, recoded):
         gather.Gather(11, table.to(device), values.to(device) if recoded else None, nibbles),
     )
     assert out.tolist() == expected
+
+
+def test_moves_copy_their_rows_and_nothing_else(device, monkeypatch):
+    if INTERPRETED:
+        monkeypatch.setattr(moves, "has_kernel", lambda device: True)
+    source, batch = noise((100_000,), 0).to(device), moves.Moves()
+    target, expected = (noise((100_000,), 1).to(device) for _ in range(2))
+    for rows, to, at in [((1, 8), 0, 16), ((3, 16_392, 16_400, 20_000), 8, 40), ((5, 24, 0, 32), 90_000, 99_976)]:
+        rows = moves.Rows(*rows)
+        assert batch.add(target, source, rows, to, at) == (INTERPRETED or device == "cuda")
+        for row in range(rows.number if INTERPRETED or device == "cuda" else 0):
+            expected[to + row * rows.target_step :][: rows.width] = source[at + row * rows.source_step :][: rows.width]
+    assert not batch.add(target, source, moves.Rows(1, 12)) and not batch.add(target, source, moves.Rows(1, 8), 4)
+    batch.launch()
+    assert torch.equal(target, expected)

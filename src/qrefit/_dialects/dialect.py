@@ -1,5 +1,6 @@
 """What all dialects share. Each lists the spelling that it uses for each format."""
 
+import functools
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple
@@ -49,12 +50,7 @@ class Dialect:
 
     def spelling(self, format: str) -> Spelling:
         """Raises RecipeError for a format that the dialect lacks."""
-        if format not in self.spellings:
-            raise RecipeError(
-                f"The {self.name} dialect cannot express {format}, only {' and '.join(self.spellings)}. "
-                "Use the compressed-tensors dialect."
-            )
-        return self.spellings[format]
+        return _spelling(self, format)
 
     def check(self, manifest: Manifest) -> None:
         """Raises RecipeError unless one checkpoint of this dialect can hold the manifest."""
@@ -99,6 +95,17 @@ class Dialect:
             return None
         layers = Layers(linear, moe, bool(manifest.recipe.activations), unquantized_modules(manifest))
         return self.spelling(format).config(layers)
+
+
+@functools.cache
+def _spelling(dialect: Dialect, format: str) -> Spelling:
+    """An engine asks for each entry of each sync, while it is paused."""
+    if format not in dialect.spellings:
+        raise RecipeError(
+            f"The {dialect.name} dialect cannot express {format}, only {' and '.join(dialect.spellings)}. "
+            "Use the compressed-tensors dialect."
+        )
+    return dialect.spellings[format]
 
 
 def formats_of(manifest: Manifest) -> tuple[str | None, str | None]:

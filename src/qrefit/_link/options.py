@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from qrefit._errors import RecipeError
-from qrefit._transaction.messages import IN_FLIGHT, MAX_LEASE_SECONDS, PLACES, is_count, is_limit
+from qrefit._transaction.messages import IN_FLIGHT, MAX_LEASE_SECONDS, PLACES, ROLLBACK_PLACES, is_count, is_limit
 
 
 @dataclass(frozen=True)
@@ -25,7 +25,7 @@ class Options:
     def __post_init__(self) -> None:
         self._require("on_failure", ("rollback", "block"))
         self._require("in_flight", IN_FLIGHT)
-        self._require("rollback_on", PLACES)
+        self._require("rollback_on", ROLLBACK_PLACES)
         self._require("transport", ("auto", "cuda", "shm", "bytes", "broadcast", "nixl"))
         if self.image_on is not None:
             self._require("image_on", PLACES)

@@ -165,6 +165,7 @@ class Assembly:
     """The account of what has arrived, and the staging of the layers that are still incomplete.
 
     A layer is complete when the boxes taken add up to its share. That is exact, since none may overlap another.
+    Of a layer that is `piecewise`, each entry is handed on once it is complete, and so may need no staging.
     """
 
     def __init__(
@@ -173,8 +174,9 @@ class Assembly:
         wanted: dict[int, Wanted],
         device: torch.device,
         views: Callable[[Entry, Run, torch.Tensor], Parts] = run_parts,
+        piecewise: Collection[str] = (),
     ) -> None:
-        self._views = views
+        self._views, self._piecewise = views, piecewise
         self._entries, self._layers, self._wanted, self._device = manifest.entries, manifest.layers, wanted, device
         self._missing: dict[str, dict[int, int]] = {}  # By layer: the volume that each incomplete entry lacks.
         for index, each in wanted.items():
@@ -231,11 +233,15 @@ class Assembly:
 
     def _assemble(self, by_layer: dict[str, list[tuple[Run, torch.Tensor]]]) -> Iterator[tuple[str, dict[int, Parts]]]:
         for layer, runs in by_layer.items():
-            complete = not self._missing[layer]
+            missing = self._missing[layer]
+            if layer in self._piecewise:
+                ready = {run.entry for run, _ in runs}.difference(missing)
+            else:
+                ready = set() if missing else self._wanted.keys() & self._layers[layer]
             for run, data in runs:
-                self._hold(run, data, lasting=not complete)
-            if complete:
-                yield layer, {index: self._release(index) for index in self._layers[layer] if index in self._wanted}
+                self._hold(run, data, lasting=run.entry not in ready)
+            if ready:
+                yield layer, {index: self._release(index) for index in sorted(ready)}
 
     def _hold(self, run: Run, data: torch.Tensor, *, lasting: bool) -> None:
         """A parcel's memory is reused after the call, so only what need not last can stay where it lies."""

@@ -1,7 +1,8 @@
 """Rebuilds one layer: load, post-process, and fold the result into the storage that the engine already uses."""
 
+import functools
 from collections.abc import Callable, Collection, Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import torch
@@ -45,6 +46,14 @@ def check_fit(rebuilt: Mapping[Path, torch.Tensor], live: Mapping[Path, torch.Te
                 continue
             cause = "shares its storage with other tensors after a rebuild than it does live"
         raise SyncError(f"{dotted(path)} {cause}. This back end cannot be refitted in place; choose another.")
+
+
+def _is_view_as(found: Any, tensor: torch.Tensor) -> bool:
+    if not isinstance(found, torch.Tensor) or found.layout != torch.strided or found.dtype != tensor.dtype:
+        return False
+    if found.data_ptr() != tensor.data_ptr():
+        return False
+    return (found.shape == tensor.shape and found.stride() == tensor.stride()) or layout(found) == layout(tensor)
 
 
 class TapeView:
@@ -125,7 +134,7 @@ class Shortcut:
         return self.apply(loaded, outputs) and all(torch.equal(outputs[path], expected[path]) for path in expected)
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class Layer:
     """What was learned about rebuilding a layer."""
 
@@ -141,31 +150,35 @@ class Layer:
     in_place: dict[Seed, torch.Tensor]  # Blank storages that outlast post-processing, and so need no staging.
     unchanged: frozenset[Seed]  # Those of them that hold what no sync sends: tables, frozen weights.
     storages: list[torch.Tensor]  # All the bytes behind `live`.
-    shortcuts: dict[
-        str, tuple[Shortcut, dict[Path, torch.Tensor]]
-    ]  # For some busy modules, with the storages to write.
-    _views: dict[int, dict[object, torch.Tensor]] = field(default_factory=dict, init=False)  # Of `in_place`.
+    # For some busy modules, with the storages to write.
+    shortcuts: dict[str, tuple[Shortcut, dict[Path, torch.Tensor]]]
 
-    def __post_init__(self) -> None:
-        self._views.update((index, {}) for index, seed in enumerate(self.site.seeds) if seed in self.in_place)
+    @functools.cached_property
+    def _covered(self) -> set[Seed]:
+        return {self.site.seeds[index] for index in self.plan.covered}
+
+    @functools.cached_property
+    def is_direct(self) -> bool:
+        """Whether a rebuild is nothing but copies into live storage, in any order. It may then go entry by entry."""
+        seeds, plan = self.site.seeds, self.plan
+        copies = all(c.stack and c.storage in plan.covered and seeds[c.storage] in self.in_place for c in plan.copies)
+        return copies and not self.busy and not plan.left and self.in_place.keys() <= self._covered | self.unchanged
 
     def is_current(self) -> bool:
         """False once anything else has rebound one of the live tensors, if only to another view of it."""
         modules = self.site.blank.modules
-        now = ((fetch(modules[path[0]], path), tensor) for path, tensor in self.live.items())
-        return all(
-            has_bytes(found) and found.data_ptr() == tensor.data_ptr() and layout(found) == layout(tensor)
-            for found, tensor in now
-        )
+        return all(_is_view_as(fetch(modules[path[0]], path), tensor) for path, tensor in self.live.items())
 
     def refit(self, image: Image) -> None:
-        site, plan = self.site, self.plan
-        covered = {site.seeds[index] for index in plan.covered}
+        """A direct layer also takes an image of only some of its entries."""
+        site, plan, covered, stacks = self.site, self.plan, self._covered, self.site.stacks(image)
+        if self.is_direct:
+            plan = replace(plan, copies=tuple(copy for copy in plan.copies if copy.stack in stacks))
         staging = Staging(lambda seed: seed.allocate() if seed in covered else seed.fresh())
         staging.update(self.in_place)
         for seed in self.in_place.keys() - covered - self.unchanged:
             seed.fill(staging[seed])
-        plan.run(site.stacks(image), lambda index: staging[site.seeds[index]], self.compact, self._views)
+        plan.run(stacks, lambda index: staging[site.seeds[index]], self.compact)
         busy = set(self.busy)
         for name, (shortcut, outputs) in self.shortcuts.items():
             if shortcut.apply(lambda index: staging[site.seeds[index]], outputs):

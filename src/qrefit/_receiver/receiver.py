@@ -85,6 +85,7 @@ class Receiver:
         self._layers: dict[str, Layer] = {}
         self._share: dict[int, Need] = {}
         self._wanted: dict[int, Wanted] = {}
+        self._direct: set[str] = set()  # The layers that are written entry by entry.
         self._scales = KeptScales(manifest, scales)
         self._rollback = Rollback(self.device, self.notices)
         # No sync need bring a draft, so nothing later would mend it, and no image need hold it.
@@ -143,6 +144,9 @@ class Receiver:
             share = dict(sorted(need for layer in self._layers.values() for need in layer.needs.items()))
             if share != self._share:
                 self._share, self._wanted = share, wanted_of(entries, share)
+            # A layer's activation scales are filled in together, and a draft's rollback copy is made as it comes.
+            whole_only = {DRAFT, *(entry.layer for entry in entries if entry.has_global)}
+            self._direct = {name for name, layer in self._layers.items() if layer.is_direct} - whole_only
             self._return_memory()
             _log.info("qrefit rehearsed %d layers in %.1f s.", len(learned), time.perf_counter() - started)
 
@@ -180,9 +184,9 @@ class Receiver:
         """Opens an attempt, and says where its rollback copy is. Live storage is not written yet."""
         self._scales.settle()
         self.learn()
-        self._assembly = Assembly(self.manifest, self._wanted, self.device, self._views)
+        self._assembly = Assembly(self.manifest, self._wanted, self.device, self._views, () if verify else self._direct)
         self._verifying, self._written, self._differing = verify, [], []
-        self._draft_place = rollback or "auto"
+        self._draft_place = "gpu" if rollback == "reserved" else rollback or "auto"
         if rollback is not None:
             with _working_on("its rollback copy"):
                 self._rollback.open({name: layer.storages for name, layer in self.own_layers().items()}, rollback)
@@ -254,8 +258,8 @@ class Receiver:
                     self._late.find(self._storages())
                 if name == DRAFT:
                     self._draft_rollback.open({name: self._layers[name].storages}, self._draft_place)
-                (self._draft_rollback if name == DRAFT else self._rollback).save(name)
-                self._written.append(name)
+                if name not in self._written:
+                    self._written.append(name)
                 self._layers[name].refit(_spell(self.manifest, self._dialect, parts))
 
     def _amid_filler(self, name: str, parts: Mapping[int, Parts]) -> dict[int, Parts]:
@@ -316,12 +320,15 @@ class Receiver:
         self._return_memory()
 
     def let_go(self) -> None:
-        """Of the buffers that parcels have come in."""
+        """Of the buffers that parcels have come in, and of memory that is reserved for a rollback copy."""
         self._views.turn()
         self._views.turn()
+        self._rollback.release()
+        self._return_memory()
 
     def sleep(self) -> None:
         """Before the engine wipes its memory: saves on the host all that a sync would not write again."""
+        self.let_go()
         self.learn()
         self._late.find(self._storages())
         layers = self.own_layers().values()

@@ -1,16 +1,17 @@
 """The steps of a cold load, for one layer of an engine's model, and the copy plan that stands in for its loader."""
 
+import functools
 import math
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from types import MappingProxyType
 from typing import NamedTuple
 
 import torch
 from torch import nn
 
 from qrefit._dialects import members
+from qrefit._kernels.moves import Moves, Rows
 from qrefit._receiver.adapter import Adapter
 from qrefit._receiver.blank import Blank, Seed
 from qrefit._receiver.census import view
@@ -67,6 +68,23 @@ class Copy(NamedTuple):
         return math.prod(self.shape) * self.target.dtype.itemsize
 
 
+@functools.lru_cache(maxsize=4096)
+def _rows_of(copy: Copy) -> Rows | None:
+    """None if the copy converts values, or has more to its layout than rows."""
+    source, target, size = copy.source, copy.target, copy.target.dtype.itemsize
+    axes = [(1, 1, 1)]  # From the innermost: a length, and the two strides. Axes that continue each other are one.
+    for length, at, to in reversed(list(zip(copy.shape, source.stride, target.stride, strict=True))):
+        inner, inner_at, inner_to = axes[-1]
+        if length == 1 or (at, to) == (inner * inner_at, inner * inner_to):
+            axes[-1] = length * inner, inner_at, inner_to
+        else:
+            axes.append((length, at, to))
+    if source.dtype != target.dtype or len(axes) > 2 or not copy.nbytes:
+        return None
+    number, at, to = axes[1] if axes[1:] else (1, 0, 0)
+    return Rows(number, axes[0][0] * size, at * size, to * size)
+
+
 class Compact(NamedTuple):
     """How a plan reads stacks that hold only the rank's share."""
 
@@ -97,18 +115,22 @@ class Plan:
         stacks: Mapping[str, torch.Tensor],
         storage: Callable[[int], torch.Tensor],
         compact: Compact | None = None,
-        kept: Mapping[int, dict[object, torch.Tensor]] = MappingProxyType({}),
     ) -> None:
-        """`kept` has the views so far of those storages that are the same in every run."""
         copies = compact.choose(self.copies, stacks) if compact and compact.shapes else self.copies
-        for stack, index, shape, source, target, value in copies:
-            views = kept.get(index, {})
-            if (into := views.get((shape, target))) is None:
-                into = views[shape, target] = view(storage(index), target.dtype, target.offset, shape, target.stride)
+        moves = Moves()
+        for copy in copies:
+            stack, index, shape, source, target, value = copy
+            base = storage(index)
+            # Each byte of a covered storage is written once, so the order of its copies makes no difference.
+            rows = _rows_of(copy) if index in self.covered else None
+            if stack is not None and rows and moves.add(base, stacks[stack], rows, target.offset, source.offset):
+                continue
+            into = view(base, target.dtype, target.offset, shape, target.stride)
             if stack is None:
                 into.fill_(value)
             else:
                 into.copy_(view(stacks[stack], source.dtype, source.offset, shape, source.stride))
+        moves.launch()
 
 
 class Staging(dict[Seed, torch.Tensor]):

@@ -127,6 +127,9 @@ class _Packer:
         self._unmeasured += [members for members in batch if self._entries[members.entry].has_global]
         for index, first, sources in batch:
             entry, left = self._entries[index], len(sources)
+            # It may not have to copy such a layer's entries, if each of them comes whole.
+            if left == entry.count and self._room - self._used < entry.nbytes() <= self._room:
+                yield from self.finish()
             while left:
                 if self._buffer is None:
                     self._buffer = next(self._buffers)

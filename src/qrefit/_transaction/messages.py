@@ -18,6 +18,7 @@ from qrefit._transport.wire import Message
 
 IN_FLIGHT = ("drain", "abort", "continue")
 PLACES = ("auto", "gpu", "host")
+ROLLBACK_PLACES = (*PLACES, "reserved")
 LEASE_SECONDS = 60
 MAX_LEASE_SECONDS = 3600
 MAX_CAUSE = 1000
@@ -66,7 +67,6 @@ OptionalText = Annotated[str | None, _or_none(_is_text)]
 Count = Annotated[int, is_count]
 Flag = Annotated[bool, lambda value: isinstance(value, bool)]
 Seconds = Annotated[float, _is_seconds]
-Place = Annotated[str | None, _one_of(None, *PLACES)]
 Objects = Annotated[list[Message], _list_of(_is_object)]
 
 
@@ -157,12 +157,12 @@ class Begin(InAttempt, op="begin", request=True, step=True):
     draft: OptionalText = None  # The digest of the draft, from a trainer that knows of one.
     token: Text
     verify: Flag
-    rollback: Place
+    rollback: Annotated[str | None, _one_of(None, *ROLLBACK_PLACES)]
     in_flight: Annotated[str, _one_of(*IN_FLIGHT)]
     drain: Annotated[float | None, is_limit] = None
     link: OptionalText = None
     turn: Annotated[int | None, _or_none(is_count)] = None
-    image: Place = None
+    image: Annotated[str | None, _one_of(None, *PLACES)] = None
     shares: Flag = False
     together: Flag = False  # The trainer knows how to refit engines that serve prefill and decoding apart.
 
