@@ -13,7 +13,7 @@ import time
 from contextlib import contextmanager
 
 import torch
-from whole_sync import main, quantized_by_verl, recipe_of
+from whole_sync import main, quantized_by_verl, recipe_of, trainer_weights
 
 from qrefit._bench.sync import REST_SECONDS
 from qrefit._selftest.on_vllm import OnVllm
@@ -31,7 +31,7 @@ def stock_sync(llm, weights):
 
 
 def measure_stock(llm, shape, options):
-    weights = shape.weights(torch.device("cuda"), stacked=False)
+    weights = trainer_weights(shape, options, stacked=False)
     first, *later = (stock_sync(llm, weights) for _ in range(4))
     yield "reload_weights", {"first_seconds": first, "seconds": statistics.median(later), "all": later}
 
