@@ -38,6 +38,7 @@ def measure_stock(llm, shape, options):
 
 @contextmanager
 def running(name, folder, parts):
+    os.environ["VLLM_WORKER_MULTIPROC_METHOD"] = "spawn"  # Asking for a GPU has made this process unfit to fork.
     if mode := name.partition("stock-")[2]:
         # As under qrefit, DeepGEMM takes the scales as they come.
         os.environ.update(VLLM_RELOAD_MODE=mode, VLLM_ENABLE_V1_MULTIPROCESSING="0", VLLM_USE_DEEP_GEMM_E8M0="0")

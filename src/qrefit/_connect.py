@@ -79,16 +79,16 @@ def connect(
         with ExitStack() as unless_connected:
             with ranks.deferring_interrupts():
                 members = meet(ranks, engine, recipe, settings, unless_connected)
-            link = Link(ranks, members, _source(members.manifest, ranks))
+            link = Link(ranks, members, _source(members.manifest, ranks, staged=image is not None))
             unless_connected.pop_all()
             return link
     except Halted as halted:
         raise halted.kind(str(halted)) from halted.__cause__
 
 
-def _source(manifest: Manifest, ranks: Ranks) -> Source:
+def _source(manifest: Manifest, ranks: Ranks, *, staged: bool) -> Source:
     if ranks.group is None:
-        return Sender(manifest)
+        return Sender(manifest, repeats=not staged)
     from qrefit._sharded.source import ShardedSource  # It imports QAT, which a plain link does without.
 
     return ShardedSource(manifest, ranks)

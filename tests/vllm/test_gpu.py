@@ -35,6 +35,12 @@ FLAGS = [
 ]
 
 
+@pytest.fixture(autouse=True)
+def no_forks(monkeypatch):
+    """Once this process has asked whether there is a GPU, its forks cannot use one."""
+    monkeypatch.setenv("VLLM_WORKER_MULTIPROC_METHOD", "spawn")
+
+
 @pytest.fixture(params=CASES)
 def server(request, tmp_path):
     """Its URL and its log. Most of a start is spent on the CPU, so `pytest -n 3` saves time."""

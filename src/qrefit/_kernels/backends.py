@@ -10,18 +10,21 @@ import torch
 
 from qrefit._formats import Format
 from qrefit._kernels import plain
-from qrefit._kernels.jobs import NATIVE_DTYPES, Job, Run, Step, job_runs, weight_step
+from qrefit._kernels.jobs import NATIVE_DTYPES, Job, Recording, Repeat, Run, Step, job_runs, weight_step
 from qrefit._storage import values_of
 
 MODULES = {"cuda": "qrefit._kernels.gpu.launch", "cpu": "qrefit._kernels.cpu.launch"}
 
 
 class Launch(Protocol):
-    """Does `step` to every run. If a run's matrix `i` is not finite, lowers `fault` to the run's `tag + i`."""
+    """Does `step` to every run. If a run's matrix `i` is not finite, lowers `fault` to the run's `tag + i`.
+
+    It returns what repeats the launch, if that can be done without the tensors.
+    """
 
     def __call__(
         self, step: Step, runs: Sequence[Run], device: torch.device, fault: torch.Tensor | None = None
-    ) -> None: ...
+    ) -> Repeat | None: ...
 
 
 def launcher_for(format: Format, device_type: str, dtype: torch.dtype) -> Launch | None:
@@ -68,13 +71,20 @@ def _readable(jobs: Sequence[Job]) -> list[Job]:
     ]
 
 
-def measure(jobs: Sequence[Job], dtype: torch.dtype, amax: torch.Tensor) -> None:
+def _note(recording: Recording | None, launch: Repeat | None, runs: Sequence[Run] = ()) -> None:
+    if recording is not None:
+        recording.add(launch, runs)
+
+
+def measure(jobs: Sequence[Job], dtype: torch.dtype, amax: torch.Tensor, recording: Recording | None = None) -> None:
     """Raise contiguous float32 `amax[job.slot + i]` to the largest magnitude in the job's matrix `i`."""
     jobs = _readable(jobs)
     if launch := launcher(amax.device.type, dtype):
-        launch(Step("measure", dtype), job_runs(jobs, dtype, None, amax), amax.device)
+        runs = job_runs(jobs, dtype, None, amax)
+        _note(recording, launch(Step("measure", dtype), runs, amax.device), runs)
     else:
         plain.measure(jobs, dtype, amax)
+        _note(recording, None)
 
 
 def quantize_into(
@@ -85,6 +95,7 @@ def quantize_into(
     dtype: torch.dtype,
     fault: torch.Tensor,
     amax: torch.Tensor | None = None,
+    recording: Recording | None = None,
 ) -> None:
     """Quantize all jobs into `out`. Without `amax` from `measure`, each matrix gets a global scale of its own."""
     jobs = _readable(jobs)
@@ -97,19 +108,26 @@ def quantize_into(
             slots += len(job.sources)
         jobs, amax = own, torch.zeros(slots, dtype=torch.float32, device=out.device)
         measure(jobs, dtype, amax)
+        _note(recording, None)
     if launch := launcher_for(format, out.device.type, dtype):
-        launch(weight_step("quantize", dtype, format.name, rule), job_runs(jobs, dtype, out, amax), out.device, fault)
+        runs = job_runs(jobs, dtype, out, amax)
+        _note(recording, launch(weight_step("quantize", dtype, format.name, rule), runs, out.device, fault), runs)
     else:
         plain.quantize_into(out, jobs, format, rule, dtype, fault, amax)
+        _note(recording, None)
 
 
-def copy_into(out: torch.Tensor, jobs: Sequence[Job], dtype: torch.dtype, fault: torch.Tensor) -> None:
+def copy_into(
+    out: torch.Tensor, jobs: Sequence[Job], dtype: torch.dtype, fault: torch.Tensor, recording: Recording | None = None
+) -> None:
     """Cast unquantized tensors into `out`, and look for NaN and infinity on the way.
 
     A job's `sources` is a sequence of contiguous tensors, or one tensor whose first dimension counts them.
     """
     jobs = _readable(jobs)
     if launch := launcher(out.device.type, dtype):
-        launch(Step("copy", dtype), job_runs(jobs, dtype, out, None), out.device, fault)
+        runs = job_runs(jobs, dtype, out, None)
+        _note(recording, launch(Step("copy", dtype), runs, out.device, fault), runs)
     else:
         plain.copy_into(out, jobs, dtype, fault)
+        _note(recording, None)

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Literal, NamedTuple
 
 import numpy as np
@@ -101,6 +101,27 @@ class Run(NamedTuple):
         if not addresses.all():
             raise QrefitError("A tensor has no plain storage to read. Pass dense, local tensors.")
         return addresses
+
+
+# Makes a launch again, on the same addresses. It holds none of the tensors.
+Repeat = Callable[[], None]
+
+
+class Recording:
+    """The launches of a pass, and the address of each matrix that they read."""
+
+    def __init__(self) -> None:
+        self.launches: list[Repeat] = []
+        self.sources: list[np.ndarray] = [np.empty(0, np.int64)]
+        self.is_complete = True
+
+    def add(self, launch: Repeat | None, runs: Sequence[Run] = ()) -> None:
+        """None stands for work that cannot be repeated."""
+        if launch is None:
+            self.is_complete = False
+        else:
+            self.launches.append(launch)
+            self.sources += [run.addresses() for run in runs]
 
 
 def stack_run(

@@ -27,6 +27,7 @@ from qrefit._weights.scales import Handover
 
 _AHEAD = 2  # The rounds that may be on their way at once.
 # `begin` goes out on other threads, which cannot run while this one checks the weights in Python.
+# With a head start, the engine makes its rollback copy meanwhile.
 _HEAD_START_SECONDS = 0.0015
 # The name that `connect` has for each kind of lane, slowest first.
 _TRANSPORTS = {"bytes": "bytes", "gloo": "broadcast", "nccl": "broadcast"}
@@ -201,7 +202,8 @@ class Attempt:
             self._begun = []
             with self._with_engines():
                 self._begun += [replica.post(self._begin) for replica in self._replicas]
-                wait(self._begun, _HEAD_START_SECONDS)
+                if self._begin.rollback and not self._begin.image:
+                    wait(self._begun, _HEAD_START_SECONDS)
             if self._begin.image:
                 # Several ranks need equal rounds wherever their images lie. Small ones let a delta's coding overlap.
                 is_free = ranks.group is None and parts.outlet.gpu is not None and not parts.outlet.makes_deltas

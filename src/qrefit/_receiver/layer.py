@@ -154,6 +154,10 @@ class Layer:
     shortcuts: dict[str, tuple[Shortcut, dict[Path, torch.Tensor]]]
 
     @functools.cached_property
+    def addresses(self) -> set[int]:
+        return set(map(address, self.storages))
+
+    @functools.cached_property
     def _covered(self) -> set[Seed]:
         return {self.site.seeds[index] for index in self.plan.covered}
 

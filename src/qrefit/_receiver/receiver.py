@@ -237,7 +237,7 @@ class Receiver:
 
     def _storages(self) -> set[int]:
         """The addresses of the storages that a sync writes."""
-        return {address(storage) for layer in self._layers.values() if layer.needs for storage in layer.storages}
+        return set[int]().union(*(layer.addresses for layer in self._layers.values() if layer.needs))
 
     def _take_all(self, layers: Iterable[tuple[str, dict[int, Parts]]]) -> None:
         try:

@@ -97,8 +97,23 @@ def _misshapen(name: str, tensor: torch.Tensor, shape: torch.Size) -> QrefitErro
     return QrefitError(f"{name} has shape {list(tensor.shape)}, but the model's is {list(shape)}. {advice}")
 
 
+def is_resident(named: NamedTensors) -> bool:
+    """Whether all the tensors are there at once, and stay."""
+    return isinstance(named.items, Sized) and not named.borrowed
+
+
+def arranged(named: NamedTensors, manifest: Manifest) -> NamedTensors:
+    """The tensors as the model's checkpoint has them. Raises, as they are read, if tied ones differ."""
+    items = named.items
+    if manifest.ties:
+        items = still_tied(items, manifest.ties, sampled=named.borrowed)
+    if manifest.in_memory.rearranged:
+        items = as_stored(items, manifest, borrowed=named.borrowed)
+    return named._replace(items=list(items) if is_resident(named) and items is not named.items else items)
+
+
 class Collector:
-    """One pass over one set of weights."""
+    """One pass over one set of weights, which have been `arranged`."""
 
     def __init__(self, index: Index) -> None:
         self._index = index
@@ -108,12 +123,7 @@ class Collector:
 
     def batches(self, named: NamedTensors, budget: int) -> Iterator[list[Members]]:
         """Runs, a layer at a time. A stream's tensors may change or be freed once the next batch is asked for."""
-        at_once = isinstance(named.items, Sized) and not named.borrowed
-        if ties := self._index.manifest.ties:
-            named = named._replace(items=still_tied(named.items, ties, sampled=named.borrowed))
-        if self._index.manifest.in_memory.rearranged:
-            named = named._replace(items=as_stored(named.items, self._index.manifest, borrowed=named.borrowed))
-        if at_once:
+        if is_resident(named):
             self._take(named.items)
             wanted = self._require_all()
             whole = self._check_all(wanted)

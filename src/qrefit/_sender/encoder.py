@@ -9,7 +9,7 @@ import torch
 from qrefit import _kernels
 from qrefit._errors import QrefitError
 from qrefit._formats import FORMATS
-from qrefit._kernels.jobs import NO_FAULT, Job, new_fault_flag
+from qrefit._kernels.jobs import NO_FAULT, Job, Recording, new_fault_flag
 from qrefit._manifest.entry import DEFAULT_INPUT_SCALE, Entry
 from qrefit._plan.boxes import Box, box_bytes, stored_as
 from qrefit._weights.scales import scale_for
@@ -57,11 +57,26 @@ class Encoder:
         self._scratch: dict[torch.device, torch.Tensor] = {}
         self._tags = [0]  # Where each piece of work begins, counted in members.
         self._written: list[tuple[Entry, int]] = []
+        self.recording: Recording | None = None
+        self.scaled: list[Work] = []  # While it records: the work with activation scales, which no launch writes.
+
+    def start_as(self, other: "Encoder") -> None:
+        """Readies it for its recorded launches to be repeated, in the pass for which `other` was made."""
+        self.input_scales, self._unmeasured = other.input_scales, other._unmeasured
+        for fault in self._faults.values():
+            fault.fill_(NO_FAULT)
+        if self._amax is not None:
+            self._amax.zero_()
+
+    def _leave_unrecorded(self) -> None:
+        if self.recording is not None:
+            self.recording.add(None)
 
     def amax(self, device: torch.device) -> torch.Tensor:
         """The largest magnitudes so far. The encoder goes on with this very tensor."""
         if self._amax is None:
-            self._amax = torch.zeros(self._slots, dtype=torch.float32, device=device)
+            with torch.inference_mode(False):  # A later pass may write it in any mode.
+                self._amax = torch.zeros(self._slots, dtype=torch.float32, device=device)
         self._amax = self._amax.to(device)
         return self._amax
 
@@ -70,7 +85,7 @@ class Encoder:
         for each in work:
             jobs.setdefault((each.device, each.entry.dtype), []).append(each.job())
         for (device, dtype), alike in jobs.items():
-            _kernels.measure(alike, dtype, self.amax(device))
+            _kernels.measure(alike, dtype, self.amax(device), self.recording)
 
     def write(self, buffer: torch.Tensor, work: Iterable[Work], *, blame: bool = True) -> None:
         """Values are quantized on the device where they lie. Without `blame`, `check` overlooks them."""
@@ -79,11 +94,13 @@ class Encoder:
             by_device.setdefault(each.device, []).append(each)
         for device, here in by_device.items():
             if device not in self._faults:
-                self._faults[device] = new_fault_flag(device)
+                with torch.inference_mode(False):
+                    self._faults[device] = new_fault_flag(device)
             fault = self._faults[device] if blame else new_fault_flag(device)
             if device == buffer.device:
                 self._launch(buffer, here, fault)
                 continue
+            self._leave_unrecorded()
             if len(self._scratch.get(device, ())) < len(buffer):
                 self._scratch[device] = torch.empty(len(buffer), dtype=torch.uint8, device=device)
             self._launch(self._scratch[device], here, fault)
@@ -99,22 +116,26 @@ class Encoder:
                 targets = stored_as(entry, each.box).views(out, each.offset, count)["data"]
                 for target, source in zip(targets, each.sources, strict=True):
                     target.copy_(source)
+                self._leave_unrecorded()
                 continue
             jobs.setdefault((entry.format, entry.rule, entry.dtype), []).append(each.job(self._tags[-1]))
             self._tags.append(self._tags[-1] + count)
             self._written.append((entry, each.box[0][0]))
             if entry.has_global:
-                self._write_input_scale(out, each)
+                self.write_input_scale(out, each)
+                if self.recording is not None:
+                    self.scaled.append(each._replace(sources=[]))
         for (format, rule, dtype), alike in jobs.items():
             if format is None or rule is None:
-                _kernels.copy_into(out, alike, dtype, fault)
+                _kernels.copy_into(out, alike, dtype, fault, self.recording)
             else:
                 amax = None if self._amax is None else self.amax(out.device)
-                _kernels.quantize_into(out, alike, FORMATS[format], rule, dtype, fault, amax)
+                _kernels.quantize_into(out, alike, FORMATS[format], rule, dtype, fault, amax, self.recording)
 
-    def _write_input_scale(self, out: torch.Tensor, work: Work) -> None:
-        entry = work.entry
-        target = stored_as(entry, work.box).views(out, work.offset, len(work.sources))["input_scale"]
+    def write_input_scale(self, out: torch.Tensor, work: Work) -> None:
+        entry, count = work.entry, work.box[0][1] - work.box[0][0]
+        start = stored_as(entry, work.box).offsets(work.offset, count)["input_scale"]
+        target = out[start : start + 4 * count].view(torch.float32)
         scale = scale_for(self.input_scales, entry.name)
         if scale is None:
             target.fill_(self._unmeasured)

@@ -1,8 +1,8 @@
 """Turns whole tensors, in any form and order, into the manifest's bytes, a bucket at a time."""
 
 import itertools
-from collections.abc import Iterator, Sized
-from typing import Any, Protocol
+from collections.abc import Collection, Iterator
+from typing import Any, Protocol, cast
 
 import torch
 
@@ -10,11 +10,13 @@ from qrefit._manifest import Manifest
 from qrefit._manifest.entry import ALIGNMENT, Entry, aligned
 from qrefit._plan.boxes import Parcel, Parts, Run, Share, members_box, run_parts
 from qrefit._plan.rounds import runs_of, whole_rounds
-from qrefit._sender.collector import Collector, Index, Members
+from qrefit._sender.collector import Collector, Index, Members, arranged, is_resident
 from qrefit._sender.encoder import Encoder, Work
+from qrefit._sender.schedule import Schedule
 from qrefit._storage import all_ordinary, check_memory
 from qrefit._weights import named_tensors
 from qrefit._weights.scales import Handover
+from qrefit._weights.tensors import Pair
 
 
 class Source(Protocol):
@@ -47,13 +49,16 @@ class Sender:
     """The source of a trainer of one rank.
 
     Frozen entries are passed over, unless `with_frozen` asks for a whole checkpoint. With `recheck`, the owner of the
-    weights runs between two buckets, and may have freed them.
+    weights runs between two buckets, and may have freed them. With `repeats`, the same buffers come for
+    sync after sync.
     """
 
     epoch = 0
 
-    def __init__(self, manifest: Manifest, *, with_frozen: bool = False, recheck: bool = False) -> None:
-        self._recheck = recheck
+    def __init__(
+        self, manifest: Manifest, *, with_frozen: bool = False, recheck: bool = False, repeats: bool = False
+    ) -> None:
+        self._recheck, self._schedule = recheck, Schedule() if repeats else None
         self._index = Index(manifest, with_frozen)
         entries = list(itertools.compress(manifest.entries, self._index.wanted))
         self.nbytes = sum(entry.nbytes() for entry in entries)
@@ -79,15 +84,22 @@ class Sender:
     def buckets(self, weights: Any, buffers: Iterator[torch.Tensor], bucket_bytes: int) -> Iterator[Parcel]:
         """`bucket_bytes` bounds a stream's backlog."""
         handover = weights if isinstance(weights, Handover) else Handover(weights)
-        named = named_tensors(handover)
+        named = arranged(named_tensors(handover), self._index.manifest)
         encoder = Encoder(self._index.slot_count, named.input_scales, handover.unmeasured)
-        packer = _Packer(self._index, buffers, encoder, self._recheck)
-        resident = isinstance(named.items, Sized) and not named.borrowed
-        for batch in Collector(self._index).batches(named, bucket_bytes):
-            yield from packer.add(batch)
-            if not resident:
-                packer.launch()
-        yield from packer.finish()
+
+        def pack(buffers: Iterator[torch.Tensor], encoder: Encoder) -> Iterator[Parcel]:
+            packer = _Packer(self._index, buffers, encoder, self._recheck)
+            for batch in Collector(self._index).batches(named, bucket_bytes):
+                yield from packer.add(batch)
+                if not is_resident(named):
+                    packer.launch()
+            yield from packer.finish()
+
+        # A verification, which renews nothing, must not rest on what a sync has kept.
+        if self._schedule and handover.renew and is_resident(named):
+            yield from self._schedule.buckets(cast(Collection[Pair], named.items), buffers, encoder, pack)
+        else:
+            yield from pack(buffers, encoder)
 
 
 class _Packer:

@@ -12,7 +12,7 @@ import torch
 
 from qrefit._kernels.cpu import compiler, kernels
 from qrefit._kernels.cpu.elements import INFINITY
-from qrefit._kernels.jobs import Run, Step
+from qrefit._kernels.jobs import Repeat, Run, Step
 
 TASK_ELEMENTS = 1 << 20  # About 0.3 ms, against 0.05 ms to wake a thread.
 COPY_ELEMENTS = 1 << 23  # Of strided matrices, made contiguous at a time.
@@ -31,16 +31,23 @@ class _Work(NamedTuple):
 _Task = tuple[_Work, int, int]
 
 
-def launch(step: Step, runs: Sequence[Run], device: torch.device, fault: torch.Tensor | None = None) -> None:
+def launch(step: Step, runs: Sequence[Run], device: torch.device, fault: torch.Tensor | None = None) -> Repeat | None:
     """Do `step` to all runs, and return when it is done."""
-    works, tasks = [], []
+    works = []
     for run in runs:
         addresses = run.addresses()
         kernel, tiles = _kernel_and_tiles(step, run.dtype, run.rows, run.cols)
         peaks = np.empty((len(addresses), tiles), np.int32)
-        works.append(work := _Work(kernel, run, addresses, peaks))
-        if run.contiguous:
-            tasks += _tasks(work, 0, len(addresses))
+        works.append(_Work(kernel, run._replace(sources=()) if run.contiguous else run, addresses, peaks))
+    _do_all(step, works, fault)
+    return functools.partial(_do_all, step, works, fault) if all(run.contiguous for run in runs) else None
+
+
+def _do_all(step: Step, works: list[_Work], fault: torch.Tensor | None) -> None:
+    tasks = []
+    for work in works:
+        if work.run.contiguous:
+            tasks += _tasks(work, 0, len(work.addresses))
         else:
             _do_strided(work)
     _do(tasks, sum(work.run.rows * work.run.cols * len(work.addresses) for work in works if work.run.contiguous))

@@ -11,7 +11,7 @@ from triton.runtime import driver
 
 from qrefit._kernels.gpu.kernels import process
 from qrefit._kernels.gpu.tiles import RECORD
-from qrefit._kernels.jobs import Run, Step
+from qrefit._kernels.jobs import Repeat, Run, Step
 
 TYPES = {
     torch.bfloat16: tl.bfloat16,
@@ -27,6 +27,16 @@ class Tuning(NamedTuple):
 
     size: int  # Elements in a tile.
     warps: int
+
+
+class _Start(NamedTuple):
+    """One kernel of a launch."""
+
+    source: torch.dtype
+    height: int
+    programs: int
+    scalars: tuple[Any, ...]
+    table: torch.Tensor | None = None  # Kept alive, since the scalars have its address.
 
 
 # Measured on an H100.
@@ -55,11 +65,23 @@ def has_native_instructions(device: torch.device) -> bool:
     return device.type == "cuda" and torch.version.hip is None and torch.cuda.get_device_capability(device) >= (9, 0)
 
 
-def launch(step: Step, runs: Sequence[Run], device: torch.device, fault: torch.Tensor | None = None) -> None:
+def launch(step: Step, runs: Sequence[Run], device: torch.device, fault: torch.Tensor | None = None) -> Repeat:
     """Queue `step` for all runs: one launch for each source dtype, and more only for strided or unaligned sources."""
+    repeat = functools.partial(_start_all, step, device, _prepare(step, runs, device, fault))
+    repeat()
+    return repeat
+
+
+def _start_all(step: Step, device: torch.device, starts: list[_Start]) -> None:
     if device.type == "cuda" and device.index != torch.cuda.current_device():
         with torch.cuda.device(device):
-            return launch(step, runs, device, fault)
+            return _start_all(step, device, starts)
+    for source, height, programs, scalars, _ in starts:
+        _start(step, source, height, device, programs, *scalars)
+    return None
+
+
+def _prepare(step: Step, runs: Sequence[Run], device: torch.device, fault: torch.Tensor | None) -> list[_Start]:
     flag = 0 if fault is None else fault.data_ptr()
     if len(runs) == 1 and isinstance(stack := runs[0].sources, torch.Tensor):
         # No table, so nothing is uploaded and a CUDA graph can capture the launch.
@@ -67,17 +89,19 @@ def launch(step: Step, runs: Sequence[Run], device: torch.device, fault: torch.T
         count, address, stride = stack.shape[0], stack.data_ptr(), stack.stride(0) * run.dtype.itemsize
         height = _height(step, run, address | (stride if count > 1 else 0))
         tiles = _tiles(step, run, height)
-        return _start(step, run.dtype, height, device, count * tiles, 0, 0, flag, address, stride, tiles, *run[2:])
+        return [_Start(run.dtype, height, count * tiles, (0, 0, flag, address, stride, tiles, *run[2:]))]
 
     groups: dict[tuple[torch.dtype, int], list[tuple[Run, np.ndarray]]] = {}
     for run in runs:
         addresses = run.addresses()
         height = _height(step, run, int(np.bitwise_or.reduce(addresses)))
         groups.setdefault((run.dtype, height), []).append((run, addresses))
+    starts = []
     for (source, height), members in groups.items():
         table, programs = _upload_table(step, members, height, device)
-        _start(step, source, height, device, programs, table.data_ptr(), len(members), flag, *[0] * RECORD.value)
-    return None
+        scalars = table.data_ptr(), len(members), flag, *[0] * RECORD.value
+        starts.append(_Start(source, height, programs, scalars, table))
+    return starts
 
 
 def _height(step: Step, run: Run, address_bits: int) -> int:
