@@ -11,13 +11,13 @@ from safetensors.torch import save_file
 
 import qrefit
 from qrefit._bench.model import Shape
-from qrefit._link import outlet
+from qrefit._link import deltas, outlet
 from qrefit._link.attempt import opening
 from qrefit._receiver.layer import Layer
 from qrefit._receiver.receiver import Receiver
 from qrefit._transaction.inlet import Inlet
 from qrefit._transaction.keeper import Keeper
-from qrefit._transport import delta
+from qrefit._transport import delta, packed
 from tests import refit
 from tests.http_engine import serving
 from tests.live import addresses, differing, live_bytes
@@ -81,6 +81,23 @@ def test_a_delta_is_small_and_rebuilds_only_the_layers_that_changed(engine, rebu
         assert link.sync(nudged(refit.weights(1), EXPERT)).version == 3 and len(rebuilt) == 1
         # Other weights altogether would make a delta larger than the bytes themselves.
         assert link.sync(refit.weights(0)).bytes_sent == full.bytes_sent and serves(engine, 0)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("transport", ["shm", "bytes"])
+def test_packed_deltas_arrive_and_a_cut_one_does_not_disturb_serving(monkeypatch, transport, device):
+    if device == "cpu":
+        monkeypatch.setattr(deltas, "can_pack", lambda image: True)
+    engine, base, encode = refit.engine(device=device), refit.weights(1), packed.encode
+    changed = {name: tensor.to(device) for name, tensor in nudged(base, EXPERT, "model.norm.weight").items()}
+    options = {"delta": True, "transport": transport, "bucket_bytes": 300_000}
+    with serving(engine) as server, qrefit.connect(server.url, **options) as link:
+        full = link.sync(base)
+        assert link.sync(changed).bytes_sent < full.bytes_sent / 100 and link.verify(changed) == []
+        monkeypatch.setattr(packed, "encode", lambda *args: (encode(*args)[0], encode(*args)[1][:-4]))
+        with pytest.raises(qrefit.SyncError, match=r"corrupt or cut.*still serves version 2"):
+            link.sync(base)
+        assert link.verify(changed) == []
 
 
 def test_a_small_tensor_that_changes_altogether_does_not_cost_its_chunk(engine):

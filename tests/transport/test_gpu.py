@@ -36,11 +36,11 @@ def test_every_transport_gives_the_same_bytes(url, transport, used, weights):
         assert link._census() == before
 
 
-@pytest.mark.parametrize("place", ["auto", "gpu", "host"])
+@pytest.mark.parametrize("place", ["auto", "gpu", "host", "reserved"])
 def test_rollback_restores_and_gives_its_memory_back(place):
     engine, weights = refit.engine(device="cuda"), on_gpu(1)
     with qrefit.connect(engine, rollback_on=place, bucket_bytes=1) as link:
-        assert link.sync(on_gpu(0)).rollback == place.replace("auto", "gpu")
+        assert link.sync(on_gpu(0)).rollback == ("host" if place == "host" else "gpu")
         with pytest.raises(qrefit.SyncError, match=f"{EXPERT} holds NaN.*still serves version 1"):
             link.sync(weights | {EXPERT: weights[EXPERT] * torch.nan})
         assert serves(engine, 0)

@@ -1,19 +1,19 @@
 """What computing a delta costs, beside quantizing the same weights."""
 
 import itertools
-import time
 from dataclasses import dataclass, replace
 
 import torch
 
 from qrefit._bench.kernels import seconds_per_call
 from qrefit._bench.model import Shape, usual_recipe
+from qrefit._kernels.changes import Changes
 from qrefit._kernels.compare import digest
-from qrefit._link.outlet import GPU_BUCKET_BYTES, HOST_BUCKET_BYTES
+from qrefit._link.deltas import can_pack, code
+from qrefit._link.outlet import GPU_BUCKET_BYTES, HOST_BUCKET_BYTES, MAX_DELTA_ROUND_BYTES
 from qrefit._manifest import Manifest
 from qrefit._sender import Sender
 from qrefit._sender.image import SenderImage
-from qrefit._transport import delta
 
 Weights = dict[str, torch.Tensor]
 
@@ -24,7 +24,7 @@ class DeltaResult:
 
     quantize_seconds: float
     delta_seconds: float  # Beyond quantizing: compare, list the changes, update the image, and take its digest.
-    coding_seconds: float  # From positions to gaps, the copy to the host, and Zstandard.
+    coding_seconds: float  # On one thread: packing on a GPU, or else Zstandard.
     changed_share: float
     image_bytes: int
     coded_bytes: int
@@ -53,23 +53,27 @@ def measure_delta(shape: Shape, format: str, versions: list[Weights]) -> DeltaRe
     device = next(iter(versions[0].values())).device
     manifest, turns = Manifest.resolve(shape.config(), usual_recipe(format)), itertools.cycle(versions)
     sender = Sender(manifest)
-    image = SenderImage(manifest.entries, sender.image_runs(HOST_BUCKET_BYTES), device)
     size = sender.buffer_size(GPU_BUCKET_BYTES if device.type == "cuda" else HOST_BUCKET_BYTES)
+    image = SenderImage(manifest.entries, sender.image_runs(min(size, MAX_DELTA_ROUND_BYTES)), device)
     buffers = itertools.repeat(torch.empty(size, dtype=torch.uint8, device=device))
 
-    def update() -> list[delta.Changes]:
+    def update() -> list[tuple[Changes, int]]:
         image.open()
         for bucket in sender.buckets(next(turns), buffers, size):
             image.take(bucket)
         image.seal("a step")
         for parcel in image.rounds:
             digest(parcel.data)
-        return [changes for changes in map(image.changes, range(len(image.rounds))) if changes is not None]
+        found = ((image.changes(number), len(parcel.data)) for number, parcel in enumerate(image.rounds))
+        return [(changes, length) for changes, length in found if changes is not None]
 
     quantize = seconds_per_call(lambda: list(sender.buckets(versions[0], buffers, size)), device, 1)
     update()
     both = seconds_per_call(update, device, 1)
-    changes, started = update(), time.perf_counter()
-    coded = sum(len(delta.encode(each)) for each in changes)
-    share = sum(len(each.steps) for each in changes) / image.nbytes
-    return DeltaResult(quantize, both - quantize, time.perf_counter() - started, share, image.nbytes, coded)
+    rounds, packs = update(), can_pack(image)
+
+    def coded_bytes() -> int:
+        return sum(len(code(changes, length, packs=packs)[1]) for changes, length in rounds)
+
+    coding, share = seconds_per_call(coded_bytes, device, 1), sum(len(each.steps) for each, _ in rounds) / image.nbytes
+    return DeltaResult(quantize, both - quantize, coding, share, image.nbytes, coded_bytes())

@@ -5,6 +5,7 @@ from typing import NamedTuple
 import torch
 
 from qrefit._kernels.backends import launcher
+from qrefit._kernels.jobs import Repeat
 
 _NARROW, _MANY = 8192, 1024  # Each row has a program to itself, which is wasteful for many narrow ones.
 
@@ -37,11 +38,13 @@ class Moves:
         self._moves.append((at, to, *rows))
         return True
 
-    def launch(self) -> None:
-        if self._device is not None:
-            from qrefit._kernels.gpu.moves import launch_moves
+    def launch(self) -> Repeat | None:
+        """Returns what repeats them, if there are any."""
+        if self._device is None:
+            return None
+        from qrefit._kernels.gpu.moves import launch_moves
 
-            launch_moves(self._moves, self._device)
+        return launch_moves(self._moves, self._device)
 
 
 def has_kernel(device: torch.device) -> bool:

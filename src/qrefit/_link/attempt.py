@@ -155,7 +155,8 @@ class Attempt:
         borrowers = routes.borrowers(standing) if is_plain else []
         for replica in standing:
             base = replica.replies["begin"]["base"] if self._begin.image and self._parts.outlet.makes_deltas else None
-            at_hand = base is None and all(kind in AT_HAND for lanes in routes.lanes_of(replica) for kind in lanes)
+            is_prompt = base is None or self._parts.outlet.packs_deltas
+            at_hand = is_prompt and all(kind in AT_HAND for lanes in routes.lanes_of(replica) for kind in lanes)
             via = None if number else routes.via.get(replica.key)
             onward = not replica.uploads if self._begin.image else bool(borrowers)
             round = m.Round(attempt=self.id, number=number, at_hand=at_hand, onward=onward, via=via)
@@ -205,8 +206,8 @@ class Attempt:
                 if self._begin.rollback and not self._begin.image:
                     wait(self._begun, _HEAD_START_SECONDS)
             if self._begin.image:
-                # Several ranks need equal rounds wherever their images lie. Small ones let a delta's coding overlap.
-                is_free = ranks.group is None and parts.outlet.gpu is not None and not parts.outlet.makes_deltas
+                # Several ranks need equal rounds wherever their images lie.
+                is_free = ranks.group is None and parts.outlet.gpu is not None
                 lane_bytes = self._lanes_known().bucket_bytes() if is_free else None
                 image = parts.outlet.offer_image(self.id, parts.source, self._handover, lane_bytes, ranks.guard)
                 self._image_rounds, self._nbytes = len(image.rounds), image.nbytes

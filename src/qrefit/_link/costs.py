@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from qrefit._link.outlet import GPU_BUCKET_BYTES, HOST_BUCKET_BYTES
+from qrefit._link.outlet import GPU_BUCKET_BYTES, MAX_DELTA_ROUND_BYTES
 from qrefit._manifest import Manifest
 from qrefit._sender import Sender
 from qrefit._transport.memory import with_room
@@ -28,7 +28,7 @@ def memory_costs(manifest: Manifest) -> list[Cost]:
     # A lane reads buckets where they are. It copies an image's rounds, into two buffers that it keeps.
     lane, delta_lane = (
         2 * with_room(max((size for _, size in sender.image_runs(each)), default=0))
-        for each in (GPU_BUCKET_BYTES, HOST_BUCKET_BYTES)
+        for each in (GPU_BUCKET_BYTES, MAX_DELTA_ROUND_BYTES)
     )
     return [
         Cost("rollback", 2 * bucket, 2 * bucket, 0, image + staging),

@@ -1,4 +1,4 @@
-"""Codes the rounds of a delta on several threads, ahead of the lanes that ask for them."""
+"""Codes the rounds of a delta: on the GPU as lanes ask for them, or on several threads ahead of that."""
 
 import functools
 import threading
@@ -6,12 +6,14 @@ from collections.abc import Callable
 
 import torch
 
+from qrefit._kernels.changes import Changes
 from qrefit._kernels.compare import digest
 from qrefit._plan.boxes import Share
 from qrefit._sender.image import SenderImage
-from qrefit._transport import delta
+from qrefit._transport import delta, packed
 from qrefit._transport.cargo import Cargo
 from qrefit._transport.threads import Crew
+from qrefit._transport.wire import Message
 
 MAX_CODERS = 8  # Each may hold a copy of a share's part of a round.
 
@@ -27,29 +29,45 @@ class _Once:
             return self._work()
 
 
+def can_pack(image: SenderImage) -> bool:
+    return image.device.type == "cuda" and image.most_changes() <= packed.MAX_CHANGES
+
+
 class Deltas:
-    """One attempt's deltas against the image's base. Ranks with the same share get the same bytes."""
+    """One attempt's deltas against the image's base. Ranks with the same share get the same bytes.
+
+    If it `packs` them, a round is ready a moment after it is asked for.
+    """
 
     def __init__(self, image: SenderImage, coders: Crew) -> None:
         self._image, self._coders, self._lock = image, coders, threading.Lock()
+        self.packs = can_pack(image)
         self._coded: dict[tuple[int, str], _Once] = {}
 
     def cargo(self, number: int, name: str, share: Share) -> Cargo | None:
         """None if the round's own bytes have to go. `name` is the share's."""
         with self._lock:
-            for ahead in range(number, len(self._image.rounds))[: 1 + self._coders.size]:
+            for ahead in range(number, len(self._image.rounds))[: 1 if self.packs else 1 + self._coders.size]:
                 if (ahead, name) not in self._coded:
-                    self._coded[ahead, name] = once = _Once(functools.partial(_coded, self._image, ahead, share))
+                    self._coded[ahead, name] = once = _Once(
+                        functools.partial(_coded, self._image, ahead, share, self.packs)
+                    )
                     if ahead != number:
                         self._coders.submit(once)
         return self._coded[number, name]()
 
 
-def _coded(image: SenderImage, number: int, share: Share) -> Cargo | None:
+def code(changes: Changes, size: int, *, packs: bool) -> tuple[Message, torch.Tensor]:
+    """What a delta adds to its parcel's note, and its bytes."""
+    if packs and len(changes.steps):
+        header, coded = packed.encode(changes, size)
+        return {"packed": header}, coded
+    return {"delta": True}, torch.frombuffer(bytearray(delta.encode(changes)), dtype=torch.uint8)
+
+
+def _coded(image: SenderImage, number: int, share: Share, packs: bool) -> Cargo | None:
     if (found := image.changed_part(number, share)) is None:
         return None
     (runs, data), changes = found
-    if len(coded := delta.encode(changes)) >= len(data):
-        return None
-    note = {"runs": runs, "digest": digest(data), "delta": True}
-    return Cargo(note, torch.frombuffer(bytearray(coded), dtype=torch.uint8))
+    note, coded = code(changes, len(data), packs=packs)
+    return Cargo({"runs": runs, "digest": digest(data), **note}, coded) if len(coded) < len(data) else None

@@ -25,7 +25,7 @@ from qrefit._transport.wire import Message
 # On a GPU a message costs as much as moving a gigabyte. Elsewhere smaller buckets overlap better.
 GPU_BUCKET_BYTES = 2 << 30
 HOST_BUCKET_BYTES = 256 << 20
-_MAX_DELTA_ROUND_BYTES = 1 << 30  # A delta's positions are 32-bit numbers.
+MAX_DELTA_ROUND_BYTES = 1 << 30  # A delta's positions are 32-bit numbers.
 _CPU = torch.device("cpu")
 
 
@@ -35,6 +35,7 @@ class Outlet:
     def __init__(self, manifest: Manifest, options: Options) -> None:
         self._entries, self._options = manifest.entries, options
         self.makes_deltas = options.delta
+        self.packs_deltas = False  # Those of the image that it has last offered.
         self._coders = Crew("qrefit-coder", MAX_CODERS)
         self._shelf = Shelf(("number",), alive=True)
         self._giver: Giver | None = None
@@ -114,7 +115,9 @@ class Outlet:
         An image on the GPU has rounds of `lane_bytes`, if that is given. On the host, the GPU may be short of memory.
         """
         asked = self._options.bucket_bytes
-        round_bytes = min(asked or HOST_BUCKET_BYTES, _MAX_DELTA_ROUND_BYTES)
+        round_bytes = min(asked or HOST_BUCKET_BYTES, MAX_DELTA_ROUND_BYTES)
+        if lane_bytes and self.makes_deltas:
+            lane_bytes = min(lane_bytes, MAX_DELTA_ROUND_BYTES)
         with guard():
             if self._image is None or self._image[0] != source.epoch:
                 self._image = None
@@ -131,7 +134,8 @@ class Outlet:
                 image.take(bucket)
         with guard():
             image.seal(attempt)
-        make = partial(self._of_image, image, Deltas(image, self._coders))
+        deltas = Deltas(image, self._coders)
+        self.packs_deltas, make = deltas.packs, partial(self._of_image, image, deltas)
         for number in range(len(image.rounds)):
             self._shelf.put({"attempt": attempt, "number": number}, make)
         return image

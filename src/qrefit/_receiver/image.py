@@ -46,9 +46,9 @@ class HeldParcel:
         old.copy_(new)
 
     def apply(self, start: int, changes: Changes) -> None:
-        """`changes` are on the host."""
         edges = (np.array([span[1:] for span in self.spans]) - start).clip(0, 2**31 - 1).astype(np.int32)
-        before = zip(self.spans, changes.positions.numpy().searchsorted(edges).tolist(), strict=True)
+        found = torch.searchsorted(changes.positions, torch.from_numpy(edges).to(changes.positions.device))
+        before = zip(self.spans, found.tolist(), strict=True)
         self.changed.update(name for (name, *_), (first, last) in before if last > first)
         positions, steps = (each.to(self.bytes.device) for each in changes)
         values = self.bytes[start:][positions]

@@ -26,7 +26,7 @@ from qrefit._receiver.census import (
     view,
     whole,
 )
-from qrefit._receiver.site import Compact, Image, Plan, Site, Staging
+from qrefit._receiver.site import Compact, Image, Launched, Plan, Site, Staging
 
 
 def check_fit(rebuilt: Mapping[Path, torch.Tensor], live: Mapping[Path, torch.Tensor], paths: Iterable[Path]) -> None:
@@ -152,6 +152,7 @@ class Layer:
     storages: list[torch.Tensor]  # All the bytes behind `live`.
     # For some busy modules, with the storages to write.
     shortcuts: dict[str, tuple[Shortcut, dict[Path, torch.Tensor]]]
+    _launched: dict[object, Launched] = field(default_factory=dict, init=False)
 
     @functools.cached_property
     def addresses(self) -> set[int]:
@@ -176,13 +177,13 @@ class Layer:
     def refit(self, image: Image) -> None:
         """A direct layer also takes an image of only some of its entries."""
         site, plan, covered, stacks = self.site, self.plan, self._covered, self.site.stacks(image)
-        if self.is_direct:
+        if self.is_direct and not all(copy.stack in stacks for copy in plan.copies):
             plan = replace(plan, copies=tuple(copy for copy in plan.copies if copy.stack in stacks))
         staging = Staging(lambda seed: seed.allocate() if seed in covered else seed.fresh())
         staging.update(self.in_place)
         for seed in self.in_place.keys() - covered - self.unchanged:
             seed.fill(staging[seed])
-        plan.run(stacks, lambda index: staging[site.seeds[index]], self.compact)
+        plan.run(stacks, lambda index: staging[site.seeds[index]], self.compact, self._launched)
         busy = set(self.busy)
         for name, (shortcut, outputs) in self.shortcuts.items():
             if shortcut.apply(lambda index: staging[site.seeds[index]], outputs):

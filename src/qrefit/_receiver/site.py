@@ -11,6 +11,7 @@ import torch
 from torch import nn
 
 from qrefit._dialects import members
+from qrefit._kernels.jobs import Repeat
 from qrefit._kernels.moves import Moves, Rows
 from qrefit._receiver.adapter import Adapter
 from qrefit._receiver.blank import Blank, Seed
@@ -100,6 +101,11 @@ class Compact(NamedTuple):
                 yield copy
 
 
+# What repeats the copies of a plan that share a launch, and its other copies.
+Launched = tuple[Repeat, list[Copy]]
+_MAX_KEPT = 16
+
+
 @dataclass(frozen=True, slots=True)
 class Plan:
     """What the loader does with a layer: a few strided `copies`, then the loader for the stacks that are `left`."""
@@ -115,22 +121,35 @@ class Plan:
         stacks: Mapping[str, torch.Tensor],
         storage: Callable[[int], torch.Tensor],
         compact: Compact | None = None,
+        kept: dict[object, Launched] | None = None,
     ) -> None:
-        copies = compact.choose(self.copies, stacks) if compact and compact.shapes else self.copies
-        moves = Moves()
-        for copy in copies:
-            stack, index, shape, source, target, value = copy
-            base = storage(index)
-            # Each byte of a covered storage is written once, so the order of its copies makes no difference.
-            rows = _rows_of(copy) if index in self.covered else None
-            if stack is not None and rows and moves.add(base, stacks[stack], rows, target.offset, source.offset):
-                continue
-            into = view(base, target.dtype, target.offset, shape, target.stride)
+        """`kept` has the launches of earlier runs, by all that they depend on. A trainer's buffers stay in place."""
+        storages = {index: storage(index) for index in {copy.storage for copy in self.copies}}
+        tensors = *stacks.values(), *storages.values()
+        key = *stacks, *storages, *map(torch.Tensor.data_ptr, tensors), *map(torch.Tensor.numel, tensors)
+        if kept and key in kept:
+            repeat, others = kept[key]
+            repeat()
+        else:
+            copies = compact.choose(self.copies, stacks) if compact and compact.shapes else self.copies
+            moves = Moves()
+            others = [copy for copy in copies if not self._add(moves, copy, stacks, storages[copy.storage])]
+            if (launched := moves.launch()) and kept is not None:
+                if len(kept) == _MAX_KEPT:
+                    kept.clear()
+                kept[key] = launched, others
+        for stack, index, shape, source, target, value in others:
+            into = view(storages[index], target.dtype, target.offset, shape, target.stride)
             if stack is None:
                 into.fill_(value)
             else:
                 into.copy_(view(stacks[stack], source.dtype, source.offset, shape, source.stride))
-        moves.launch()
+
+    def _add(self, moves: Moves, copy: Copy, stacks: Mapping[str, torch.Tensor], storage: torch.Tensor) -> bool:
+        """Each byte of a covered storage is written once, so the order of its copies makes no difference."""
+        if copy.stack is None or copy.storage not in self.covered or (rows := _rows_of(copy)) is None:
+            return False
+        return moves.add(storage, stacks[copy.stack], rows, copy.target.offset, copy.source.offset)
 
 
 class Staging(dict[Seed, torch.Tensor]):

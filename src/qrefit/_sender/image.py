@@ -102,7 +102,14 @@ class SenderImage:
         if not sparse:
             empty = self.rounds[number].data[:0]
             return Changes(empty.int(), empty)
+        if len(sparse) == 1:
+            return sparse[0]
         return Changes(*(torch.cat(each) for each in zip(*sparse, strict=True)))
+
+    def most_changes(self) -> int:
+        """In any one round, of those that are listed."""
+        rounds = (filter(None, pieces.values()) for pieces in self._changes.values())
+        return max((sum(len(piece.steps) for piece in pieces) for pieces in rounds), default=0)
 
     def part(self, number: int, share: Share) -> Parcel:
         """What a share has of a round."""

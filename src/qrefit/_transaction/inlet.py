@@ -28,6 +28,7 @@ _log = logging.getLogger("qrefit")
 _AHEAD = 2  # A lane has that many buffers.
 _DELTAS_AHEAD = 8  # They are copied out of those buffers. Decoded, each takes five bytes for a change.
 _STAGING_SECONDS = 0.02  # How long a rank goes on with a staged sync's rounds. It generates nothing meanwhile.
+_AT_HAND_SECONDS = 0.005  # For the next of those rounds. An engine's own loop would starve the lane's thread.
 _OPENING_AT_ONCE = 32  # A process sets its movers up one by one, while the lease of each lane that waits is running.
 _ONWARD_SECONDS = 0.05  # For a round that is not due yet. A slower trainer hides the trip that announces it.
 _CONTACT_SECONDS = 5  # A child that has not asked for the first round by then may be unable to reach this rank.
@@ -151,7 +152,8 @@ class Inlet:
     def stage(self, step: Stage, work: Work) -> Message:
         """The same for a rank that still serves, which a wait for the network would keep from generating."""
         until = time.monotonic() + _STAGING_SECONDS
-        return self._use(step, work, lambda: step.onward and time.monotonic() < until, None if step.at_hand else 0, 0)
+        waits = (None, _AT_HAND_SECONDS) if step.at_hand else (0, 0)
+        return self._use(step, work, lambda: step.onward and time.monotonic() < until, *waits)
 
     def _use(self, step: Pull, work: Work, goes_on: Callable[[], bool], wait: float | None, later: float) -> Message:
         """It waits for the step's round for `wait` seconds, and for each that follows for `later`."""

@@ -13,7 +13,7 @@ from qrefit._receiver import Receiver
 from qrefit._receiver.image import ShareImage
 from qrefit._transaction.messages import Chunk, OnImage
 from qrefit._transaction.pushed import HostImage
-from qrefit._transport import delta
+from qrefit._transport import delta, packed
 from qrefit._transport.giver import Cargo
 from qrefit._transport.hosts import host_id
 from qrefit._transport.wire import Message
@@ -29,7 +29,8 @@ class Decoded(Cargo):
 
 def _runs_of(entries: Sequence[Entry], cargo: Cargo) -> tuple[list[Run], int]:
     """A parcel's checked runs, and where they end."""
-    runs = read_runs(entries, cargo.note.get("runs"), 2**31 - 1 if cargo.note.get("delta") else len(cargo.data))
+    is_delta = cargo.note.get("delta") or "packed" in cargo.note
+    runs = read_runs(entries, cargo.note.get("runs"), 2**31 - 1 if is_delta else len(cargo.data))
     return runs, max((offset + box_bytes(entries[index], box) for index, box, offset in runs), default=0)
 
 
@@ -111,6 +112,8 @@ class Keeper:
             else:
                 runs, size = _runs_of(entries, cargo)
                 new = cargo.data[:size]
+                if "packed" in cargo.note:
+                    new = packed.decode(cargo.note["packed"], cargo.data, size, self._receiver.device)
             if runs:
                 self._image.stage((source, number), runs, new, cargo.note.get("digest", ""))
         self._receiver.wait()

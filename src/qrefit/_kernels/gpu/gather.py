@@ -1,5 +1,7 @@
 """The kernel for `Gather`. A program reads its part of the table once, and uses it for several blocks."""
 
+from typing import Any
+
 import torch
 import triton
 import triton.language as tl
@@ -7,6 +9,7 @@ import triton.language as tl
 from qrefit._kernels.gather_table import IN_ORDER, Gather
 
 WORDS, BLOCKS, WARPS = 256, 8, 8
+_compiled: dict[tuple[object, ...], Any] = {}  # Triton takes longer to find a compiled kernel than to start it.
 
 
 @triton.jit
@@ -46,7 +49,11 @@ def launch_gather(out: torch.Tensor, source: torch.Tensor, gather: Gather) -> No
     blocks, index, values, nibbles = gather
     words = index.shape[1]
     order = -1 if nibbles == IN_ORDER else sum(nibble << (3 * place) for place, nibble in enumerate(nibbles))
-    _gather[triton.cdiv(words, WORDS), triton.cdiv(blocks, BLOCKS)](
-        out.view(torch.int32), source, index, source if values is None else values, words, len(source) // blocks,
-        blocks, values is not None, order, WORDS, BLOCKS, num_warps=WARPS,
-    )  # fmt: skip
+    tensors = out.view(torch.int32), source, index, source if values is None else values
+    numbers = words, source.numel() // blocks, blocks, values is not None, order, WORDS, BLOCKS
+    grid = -(-words // WORDS), -(-blocks // BLOCKS), 1
+    variant = out.device, *numbers, *(tensor.data_ptr() % 16 for tensor in tensors)
+    if kernel := _compiled.get(variant):
+        kernel[grid](*tensors, *numbers)
+    else:
+        _compiled[variant] = _gather[grid](*tensors, *numbers, num_warps=WARPS)

@@ -3,8 +3,8 @@
 # Triton reads annotations as its own types, so tensors carry none.
 # mypy: allow-untyped-defs, allow-incomplete-defs
 
+import functools
 from collections.abc import Sequence
-from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -12,8 +12,9 @@ import triton
 import triton.language as tl
 
 from qrefit._kernels.gpu.tiles import RECORD, find_record, pointer
+from qrefit._kernels.jobs import Repeat
 
-WORDS, WARPS = 2048, 8
+WORDS, WARPS = 4096, 8
 _PADDING = (0,) * (RECORD.value - 7)
 _compiled: dict[torch.device, Any] = {}  # Triton takes longer to find a compiled kernel than to start it.
 
@@ -31,7 +32,7 @@ def _move(table: tl.int64, moves: tl.int32, WORDS: tl.constexpr):
     tl.store(target + word, tl.load(source + word, inside), inside)
 
 
-def launch_moves(moves: Sequence[tuple[int, ...]], device: torch.device) -> None:
+def launch_moves(moves: Sequence[tuple[int, ...]], device: torch.device) -> Repeat:
     """Each is a source's address, a target's, and their `Rows`."""
     records: list[int] = []
     programs = 0
@@ -39,10 +40,15 @@ def launch_moves(moves: Sequence[tuple[int, ...]], device: torch.device) -> None
         across = -(-width // (8 * WORDS))
         records += (programs, across, source, target, width // 8, source_step, target_step, *_PADDING)
         programs += across * number
-    on_gpu = device.type == "cuda"
-    with torch.cuda.device(device) if on_gpu else nullcontext():
-        table = torch.tensor(records, dtype=torch.int64, device="cpu", pin_memory=on_gpu).to(device, non_blocking=True)
-        if kernel := _compiled.get(device):
-            kernel[programs, 1, 1](table.data_ptr(), len(moves), WORDS)
+    table = torch.tensor(records, dtype=torch.int64, device="cpu", pin_memory=device.type == "cuda")
+    repeat = functools.partial(_start, table.to(device, non_blocking=True), len(moves), programs)
+    repeat()
+    return repeat
+
+
+def _start(table: torch.Tensor, moves: int, programs: int) -> None:
+    with torch.cuda.device_of(table):
+        if kernel := _compiled.get(table.device):
+            kernel[programs, 1, 1](table.data_ptr(), moves, WORDS)
         else:
-            _compiled[device] = _move[(programs,)](table.data_ptr(), len(moves), WORDS, num_warps=WARPS)
+            _compiled[table.device] = _move[(programs,)](table.data_ptr(), moves, WORDS, num_warps=WARPS)
