@@ -1,9 +1,9 @@
 """A whole sync into real SGLang with CUDA graphs, beside stock SGLang fed by verl's FP8 kernel.
 
-    python benchmarks/sglang_sync.py stock,int4,fp8:sync:staged:host mxfp4,nvfp4 --out results.jsonl
+    python benchmarks/sglang_sync.py stock,fp8:sync:staged mxfp4,nvfp4,int4 --out results.jsonl
 
 Each argument is a wave: its engines start together, and then take turns on the GPU. Trainer and engine share it.
-A format may name what to measure, as in fp8:sync:buckets:host:staged:traffic, and so may stock: stock:sync:traffic.
+A format may name what to measure, as in fp8:sync:stacked:buckets:host:staged:traffic, or stock:sync:traffic.
 `traffic` is the tokens that running requests lose to one sync: how much longer a batch takes, times its rate.
 Stock gets its best case: no gather, no HTTP, one cache flush a sync. It needs SGLang 1.0.1 and verl 0.9.1.
 """
@@ -25,7 +25,7 @@ from qrefit._selftest.model import small_engine
 from qrefit.engines.sglang import launch_args
 
 BUCKET_BYTES = 2 << 30
-REQUESTS, PROMPT_TOKENS, NEW_TOKENS = (32, 64, 440) if ON_GPU else (4, 8, 200)
+REQUESTS, PROMPT_TOKENS, NEW_TOKENS = (32, 64, 256) if ON_GPU else (4, 8, 200)
 
 
 def stock_update(engine, weights, flattened):

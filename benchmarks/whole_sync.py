@@ -69,20 +69,24 @@ def measure_ours(engine, shape, options):
             with cProfile.Profile() as profile:
                 link.sync(weights)
             pstats.Stats(profile).sort_stats("tottime").print_stats(14)
-        del weights
-        torch.cuda.empty_cache()
-        weights = trainer_weights(shape, options, stacked=True)
+    with qrefit.connect(engine, rollback_on="reserved") as link:
+        yield "separate, reserved rollback", measure_link(link, weights)
+
+
+def measure_stacked(engine, shape, options):
+    weights = trainer_weights(shape, options, stacked=True)
+    with qrefit.connect(engine, rollback_on=NEAR) as link:
         yield "stacked", measure_link(link, weights)
     with qrefit.connect(engine, on_failure="block") as link:
-        yield "stacked, no rollback", measure_link(link, weights, 5)
+        yield "stacked, no rollback", measure_link(link, weights)
 
 
 def measure_buckets(engine, shape, options):
     """The sender's buffers are two buckets."""
     weights = trainer_weights(shape, options, stacked=False)
-    for size in (1 << 30, 1 << 29, 1 << 28):
+    for size in (1280 << 20, 470 << 20):
         with qrefit.connect(engine, rollback_on=NEAR, bucket_bytes=size) as link:
-            yield f"separate, buckets of {size >> 20} MiB", measure_link(link, weights, 5)
+            yield f"separate, buckets of {size >> 20} MiB", measure_link(link, weights)
 
 
 def measure_host(engine, shape, options):
@@ -101,7 +105,7 @@ def measure_staged(engine, shape, options):
         yield "full", middle(link, versions, 7)
     with qrefit.connect(engine, delta=True, image_on=NEAR) as link:
         link.sync(versions[0])
-        yield "delta", middle(link, versions, 3)
+        yield "delta", middle(link, versions, 7)
 
 
 def middle(link, versions, count):
@@ -109,10 +113,15 @@ def middle(link, versions, count):
     reports = [link.sync(versions[step % 2]) for step in range(1, count + 1)]
     reports.sort(key=lambda report: report.pause_seconds)
     pauses, differing = [each.pause_seconds for each in reports], link.verify(versions[count % 2])
-    return dataclasses.asdict(reports[count // 2]) | {"pauses": pauses, "differing": differing}
+    return dataclasses.asdict(reports[count // 2]) | {
+        "pauses": pauses,
+        "all": sorted(each.seconds for each in reports),
+        "differing": differing,
+    }
 
 
-MEASURES = {"sync": measure_ours, "buckets": measure_buckets, "host": measure_host, "staged": measure_staged}
+MEASURES = {"sync": measure_ours, "stacked": measure_stacked, "buckets": measure_buckets}
+MEASURES |= {"host": measure_host, "staged": measure_staged}
 
 
 def work(running, ours, stocks, spec, options, ready, turn):
