@@ -1,5 +1,6 @@
 """A plan's copies as one launch, and layers that are written entry by entry."""
 
+import contextlib
 import random
 
 import pytest
@@ -78,3 +79,20 @@ def test_reserved_memory_is_kept_until_the_link_closes(monkeypatch):
                 link.sync(refit.weights(1 - seed))
             assert refit.serves(engine, seed)
     assert arenas[0] is arenas[1] and arenas[1] is not arenas[2] and arenas[2] is arenas[3]
+
+
+@pytest.mark.parametrize("event", ["a sleep", "a failed first sync", "an image"])
+def test_reserved_memory_is_returned_once_it_is_of_no_use(event):
+    engine = refit.engine()
+    with qrefit.connect(engine, rollback_on="reserved", staged=event == "an image") as link:
+        rollback = engine._receiver._rollback
+        with contextlib.suppress(qrefit.SyncError):
+            link.sync({} if event == "a failed first sync" else refit.weights(1))
+        assert rollback._reserved is not None
+        if event == "a sleep":
+            engine._qrefit.coordinator.sleep(lambda: None, wipes=False)
+        elif event == "an image":
+            link.sync(refit.weights(0))
+        else:
+            link.close()
+        assert rollback._reserved is None

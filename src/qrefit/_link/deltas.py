@@ -16,6 +16,7 @@ from qrefit._transport.threads import Crew
 from qrefit._transport.wire import Message
 
 MAX_CODERS = 8  # Each may hold a copy of a share's part of a round.
+_CHANGES_AHEAD = 1 << 28  # A coder needs 11 bytes of the image's device for each.
 
 
 class _Once:
@@ -42,12 +43,13 @@ class Deltas:
     def __init__(self, image: SenderImage, coders: Crew) -> None:
         self._image, self._coders, self._lock = image, coders, threading.Lock()
         self.packs = can_pack(image)
+        self._ahead = 0 if self.packs else min(coders.size, _CHANGES_AHEAD // max(image.most_changes(), 1))
         self._coded: dict[tuple[int, str], _Once] = {}
 
     def cargo(self, number: int, name: str, share: Share) -> Cargo | None:
         """None if the round's own bytes have to go. `name` is the share's."""
         with self._lock:
-            for ahead in range(number, len(self._image.rounds))[: 1 if self.packs else 1 + self._coders.size]:
+            for ahead in range(number, len(self._image.rounds))[: 1 + self._ahead]:
                 if (ahead, name) not in self._coded:
                     self._coded[ahead, name] = once = _Once(
                         functools.partial(_coded, self._image, ahead, share, self.packs)

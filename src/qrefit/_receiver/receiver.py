@@ -190,6 +190,8 @@ class Receiver:
         if rollback is not None:
             with _working_on("its rollback copy"):
                 self._rollback.open({name: layer.storages for name, layer in self.own_layers().items()}, rollback)
+        elif not verify:
+            self._rollback.release()
         return self._rollback.place
 
     def own_layers(self) -> dict[str, Layer]:
@@ -320,15 +322,17 @@ class Receiver:
         self._return_memory()
 
     def let_go(self) -> None:
-        """Of the buffers that parcels have come in, and of memory that is reserved for a rollback copy."""
+        """Of the buffers that parcels have come in."""
         self._views.turn()
         self._views.turn()
+
+    def release(self) -> None:
+        """Returns the memory that is reserved for a rollback copy, and what the allocator caches."""
         self._rollback.release()
         self._return_memory()
 
     def sleep(self) -> None:
         """Before the engine wipes its memory: saves on the host all that a sync would not write again."""
-        self.let_go()
         self.learn()
         self._late.find(self._storages())
         layers = self.own_layers().values()

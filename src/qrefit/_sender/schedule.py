@@ -61,7 +61,8 @@ def _has_layouts(tensors: list[Tensor], layouts: list[list[Any]]) -> bool:
 
 def _lie_in(addresses: np.ndarray, tensors: list[Tensor]) -> bool:
     """Whether each address is inside one of these contiguous tensors, and so in no copy that the pass has made."""
-    starts, ends = np.array(sorted((each.data_ptr(), each.data_ptr() + each.nbytes) for each in tensors)).T
+    real = (each for each in tensors if each.untyped_storage().data_ptr())  # One that no sync sends may have no memory.
+    starts, ends = np.array(sorted((each.data_ptr(), each.data_ptr() + each.nbytes) for each in real)).T
     before = np.searchsorted(starts, addresses, side="right") - 1
     return bool(((before >= 0) & (addresses < np.maximum.accumulate(ends)[before])).all())
 

@@ -523,8 +523,7 @@ class Coordinator:
                 self._fail(self._open, "The engine was put to sleep during this attempt.")
             self.asleep = True
             try:
-                if wipes:
-                    self._ranks(m.Sleep())
+                self._ranks(m.Sleep(wipes=wipes))
                 release()
             except BaseException:
                 self.wake()

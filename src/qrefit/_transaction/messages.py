@@ -402,7 +402,9 @@ class Pulse(Typed, op="pulse", step=True):
 
 
 class Sleep(Typed, op="sleep", step=True):
-    """Saves what no sync would write again."""
+    """Returns reserved memory. If the engine `wipes` its own, saves what no sync would write again."""
+
+    wipes: Flag = True
 
 
 class Wake(Typed, op="wake", step=True):

@@ -58,6 +58,7 @@ class Rank:
                 self.receiver.learn()
         except Exception as error:  # The engine can still serve, and the trainer is the one to be told.
             _log.warning("qrefit could not rehearse a sync, and will try again at the first: %s", error)
+        self.receiver.release()  # After a failure too, now that its traceback is gone.
 
     def handle(self, message: Message) -> Message:
         started = time.perf_counter()
@@ -102,8 +103,11 @@ class Rank:
                 self._on_end()
             case m.Detach():
                 self._detach(step.token)
+                receiver.release()
             case m.Sleep():
-                receiver.sleep()
+                receiver.release()
+                if step.wipes:
+                    receiver.sleep()
             case m.Wake():
                 receiver.wake()
             case m.Hello():

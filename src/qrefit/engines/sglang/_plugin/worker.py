@@ -152,6 +152,8 @@ class Worker(Rank):
                 return None
             case Begin() | OnImage(action="open"):
                 internals.hold_experts(self._runner, held=True)
+                # A pass that still runs may be moving experts, or holding Marlin's locks, which a rollback copy has.
+                self._await_passes()
                 self._follow_experts()
             case Sleep():
                 self._follow_experts()
