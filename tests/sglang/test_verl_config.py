@@ -12,7 +12,7 @@ from verl.utils.config import omega_conf_to_dataclass
 from verl.workers.rollout import get_rollout_class
 
 import qrefit
-from qrefit.integrations.verl._config import link_options, recipe_of
+from qrefit.integrations.verl._config import actors_recipe, link_options, recipe_of
 from tests.sglang import verl_job
 
 BLOCK = "rollout.quantization={linear: FP8, moe: fp8, ignore: [o_proj]}"
@@ -101,6 +101,25 @@ def test_the_mode_rollout_covers_dense_fp4(configured):
     config = configured("rollout.quantization=nvfp4", "actor.qat.enable=true", "actor.qat.mode=rollout")
     covered = recipe_of(config.rollout, config.actor)._qat
     assert (covered.linear, covered.moe) == ("nvfp4", "nvfp4")
+
+
+@pytest.mark.parametrize(("mode", "activations"), [("w4a16", False), ("w4a4", True)])
+@pytest.mark.parametrize("quantization", ["{}", "{linear: nvfp4, moe: nvfp4, ignore: [o_proj]}"])
+def test_verls_own_modes_reach_the_servers(configured, mode, activations, quantization):
+    qat = [f"actor.fsdp_config.qat.{each}" for each in ("enable=true", f"mode={mode}", "ignore_patterns=[o_proj]")]
+    config = configured(f"rollout.quantization={quantization}", *qat)
+    expected = qrefit.Recipe("nvfp4", "nvfp4", ["o_proj"], activations=activations)
+    assert recipe_of(adapter_of(config).config) == actors_recipe(config.rollout, config.actor) == expected
+
+
+def test_a_qat_block_that_the_servers_do_not_see(configured):
+    qat = "actor.qat.enable=true", "actor.qat.mode=w4a16"
+    config = configured("rollout.quantization=nvfp4", *qat)
+    with pytest.warns(UserWarning, match="may round activations"):
+        actors_recipe(config.rollout, config.actor)
+    config = configured("rollout.quantization={}", *qat)
+    with pytest.raises(qrefit.RecipeError, match="servers do not see"):
+        actors_recipe(config.rollout, config.actor)
 
 
 def test_the_documented_start_composes():

@@ -219,6 +219,17 @@ def test_a_rollout_func_of_ones_own_finds_the_engine_refitted(folder, server, tm
     assert versions == ["0", "1"] and max(jobs.logged(trainer, "qrefit/k3")) < jobs.K3_WITH_QAT
 
 
+def test_a_rollout_func_without_logprobs_needs_the_correction_off(folder, engine, tmp_path):
+    def trainer(**settings):
+        rollout = {"prompt_ids": [[5, 6]] * 8, "completion_ids": [[7, 8]] * 8, "logprobs": None}
+        config = jobs.config(tmp_path, max_steps=1, **settings)
+        return jobs.trainer(folder, engine, config, rollout_func=lambda prompts, trainer: rollout)
+
+    with pytest.raises(qrefit.QrefitError, match="gave no logprobs"):
+        trainer().train()
+    assert trainer(vllm_importance_sampling_correction=False).train().global_step == 1
+
+
 def test_training_sends_weights_that_changed_since_an_evaluation(folder, server, tmp_path):
     trainer = jobs.trainer(folder, server.url, jobs.config(tmp_path), eval_dataset=jobs.chats())
     trainer.evaluate()

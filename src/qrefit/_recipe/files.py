@@ -62,7 +62,7 @@ def verl_settings(actor_rollout_ref: object) -> dict[str, Any]:
             ignore = checked_patterns(f"{path}.ignore_patterns", block.get("ignore_patterns"))
             qat = {"linear": linear, "moe": moe, "ignore": ignore}
             if mode in ("w4a16", "w4a4"):  # verl's own modes, which also decide about its rollout.
-                settings |= qat if rollout["quantization"] is None else {}
+                settings |= qat if rollout["quantization"] in (None, {}) else {}
                 settings.setdefault("activations", mode == "w4a4")
             if "int4" in (linear, moe) and settings.get("group_size"):
                 qat["group_size"] = settings["group_size"]

@@ -74,6 +74,7 @@ def name_missing_operators(module):
     import torch
 
     operators = ["fused_sigmoid_mul", "fused_qk_gemma_rmsnorm", "fused_qk_gemma_rmsnorm_with_gate"]
+    operators += ["fused_gdn_gating", "fused_sigmoid_gating_delta_rule_update"]
     for name in [*operators, "fused_qkvzba_split_reshape_cat_contiguous"]:
         setattr(torch.ops.sgl_kernel, f"{name}_cpu", placeholder(f"torch.ops.sgl_kernel.{name}_cpu"))
 

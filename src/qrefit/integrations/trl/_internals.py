@@ -85,8 +85,14 @@ class GRPOTrainer(trl.GRPOTrainer):
 
     def _compute_loss(self, model: Any, inputs: dict[str, Any]) -> torch.Tensor:
         """Logs the rollout's k3, from the loss's own forward pass."""
+        has_logprobs = "sampling_per_token_logps" in inputs  # A `rollout_func` may give none.
+        if not has_logprobs and self.vllm_importance_sampling_correction:
+            raise QrefitError(
+                "The rollout_func gave no logprobs, which importance sampling needs. "
+                "Return them, or set vllm_importance_sampling_correction=False."
+            )
         loss = super()._compute_loss(model, inputs)
-        if "sampling_per_token_logps" in inputs:  # A `rollout_func` may give none.
+        if has_logprobs:
             # Where a rollout serves several steps, TRL has scored it under the weights that sampled it.
             difference = inputs.get("old_per_token_logps", self._scored) - inputs["sampling_per_token_logps"]
             sampled = (inputs["completion_mask"] * inputs.get("tool_mask", 1)).bool()

@@ -11,7 +11,7 @@ from qrefit._qat import enable_qat, megatron
 from qrefit._qat.switch import suspended, transformers_model
 from qrefit._recipe import Recipe
 from qrefit.integrations.verl import _internals
-from qrefit.integrations.verl._config import recipe_of
+from qrefit.integrations.verl._config import actors_recipe
 from qrefit.integrations.verl._scales import with_agreed_scales
 
 Pair = tuple[str, torch.Tensor]
@@ -86,7 +86,7 @@ class Weights(Iterator[Pair]):
 
 def with_actor(make_worker: Callable[..., Any], actor_rollout_ref: Any) -> Callable[..., Any]:
     """What builds the actor's training worker. The reference model and the critic stay in full precision."""
-    recipe = recipe_of(actor_rollout_ref.rollout, actor_rollout_ref.actor)
+    recipe = actors_recipe(actor_rollout_ref.rollout, actor_rollout_ref.actor)
 
     def make(config: Any) -> Any:
         worker = make_worker(config=config if recipe._qat is None else _internals.without_stock_qat(config))

@@ -1,6 +1,7 @@
 """What a job's configuration asks of qrefit. Sections may be verl's dataclasses or Hydra's nodes."""
 
 import difflib
+import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -33,16 +34,33 @@ def _plain(value: Any) -> Any:
 
 
 def recipe_of(rollout: Any, actor: Any = None) -> Recipe:
-    """The rollout's recipe. Given the `actor` section, it also knows what the `qat` block covers."""
-    blocks: dict[str, Any] = {}
+    """The rollout's recipe. Given the `actor` section, it also knows what the `qat` block covers.
+
+    A server has only the copy of that block that verl puts in `rollout`. verl's own modes have a say in its recipe.
+    """
+    blocks: dict[str, Any] = {"qat": rollout.get("qat")}
     if actor is not None:
         blocks = {engine: {"qat": (actor.get(engine) or {}).get("qat")} for engine in ("megatron", "fsdp_config")}
         blocks["qat"] = actor.get("qat")
     sections = {"rollout": {"quantization": rollout.get("quantization")}, "actor": blocks}
     try:
-        return Recipe._from_dict(verl_settings(_plain(sections)))
+        settings = verl_settings(_plain(sections))
+        if actor is None:
+            settings.pop("qat", None)
+        return Recipe._from_dict(settings)
     except RecipeError as error:
         raise RecipeError(f"In verl's rollout.quantization or qat block: {error}") from None
+
+
+def actors_recipe(rollout: Any, actor: Any) -> Recipe:
+    """Also tells of what the servers cannot know, since verl does not copy `actor.qat` to them."""
+    recipe, served = recipe_of(rollout, actor), recipe_of(rollout)
+    remedy = "Move the block to actor.fsdp_config.qat or actor.megatron.qat, or write rollout.quantization out in full."
+    if (recipe.linear, recipe.moe) != (served.linear, served.moe):
+        raise RecipeError(f"The rollout's formats come from actor.qat, which the servers do not see. {remedy}")
+    if recipe.activations != served.activations:
+        warnings.warn(f"The servers do not see actor.qat, and may round activations despite it. {remedy}", stacklevel=2)
+    return recipe
 
 
 def _given(rollout: Any) -> Mapping[str, Any]:
