@@ -142,14 +142,14 @@ def projected(model, recipe, ranks, tp_size, efficiency):
         "The model, GB": sum(entry.nbytes() for entry in entries) / 1e9,
         "Most that a trainer rank sends, GB": np.add(traffic.sent, traffic.seams).max() / 1e9,
         "Most that an engine rank receives, GB": received,
-        "GPU work, s": 0.093 / 15 * received,
+        "GPU work, s": 0.078 / 15 * received,
     }
     for gbps in (400, 100, 10):
         column[f"Plain sync at {gbps} Gbit/s, s"] = max(traffic.seconds(gbps) / efficiency, column["GPU work, s"])
     return column | {
-        "Delta sync at 10 Gbit/s or more, s": 0.80 / 15 * received,
-        "Staged or delta pause, image on the GPU, s": 0.012 + 0.018 / 15 * received,
-        "The same, image on the host, s": 0.012 + received / 56,
+        "Delta sync at 10 Gbit/s or more, s": 0.25 / 15 * received,
+        "A delta's pause, image on the GPU, s": 0.010 + 0.017 / 15 * received,
+        "The same, image on the host, s": 0.010 + received / 55,
     }
 
 

@@ -19,10 +19,13 @@ CALLS = {
     "EmbeddedEngine.live_tensors": "self",
     "EmbeddedEngine.logprobs": "self, input_ids, attention_mask=None",
     "Link.add": "self, engine, *, api_key=None",
+    "Link.check": "self, model, input_ids=None",
     "Link.close": "self",
     "Link.remove": "self, engine",
+    "Link.status": "self",
     "Link.sync": "self, weights, *, version=None",
     "Link.sync_async": "self, weights, *, version=None",
+    "Link.sync_lora": "self, weights, name, *, alpha=None",
     "Link.verify": "self, weights",
     "QuantizedTensor": "format, data, scale, global_scale=None",
     "QuantizedTensor.dequantize": "self, dtype=torch.float32",
@@ -36,15 +39,21 @@ CALLS = {
     "disable_qat": "model",
     "enable_qat": "model, recipe, *, weight_only=(), config=None",
     "engines.sglang.launch_args": "model, recipe=None, *, capability=None, version=None, **server_args",
+    "engines.vllm.launch_args": "model, recipe=None, **vllm_args",
     "export": "weights, recipe, *, dialect='compressed-tensors', config=None",
     "fake_quantize": "weight, format, *, scale_rule=None",
+    "integrations.miles:main": "argv=None",
+    "integrations.slime:main": "argv=None",
     "k3": "trainer_logprobs, rollout_logprobs, mask=None",
     "quantize": "weight, format, *, scale_rule=None",
     "save": "model, recipe, folder, *, dialect='compressed-tensors'",
 }
+# What later releases have added to those calls.
+KEYWORDS = {"Recipe": "group_size=None", "connect": "drain_seconds=3600", "enable_qat": "merge_lora=True"}
 RECIPE = "--recipe --linear --moe --ignore --scale-rule"
 FLAGS = {
     "bench": "--format --cpu --layers --json",
+    "check": "--api-key --device --json",
     "demo": f"{RECIPE} --frozen --model --steps --json",
     "export": f"{RECIPE} --frozen --dialect --json",
     "mismatch": f"{RECIPE} --frozen --weight-only --url --api-key --sync --prompts --raw --sequences --max-tokens "
@@ -53,7 +62,12 @@ FLAGS = {
     "push": "--api-key --json",
     "selftest": f"{RECIPE} --syncs --timeout --logs --json",
     "serve": f"{RECIPE} --frozen --engine",
+    "status": "--api-key --json",
     "verify": "--api-key --json",
+}
+LATER_FLAGS = {
+    "plan": "--engine --gpu --trainer-ranks --tp-size --ep-size --replicas --link-gbps",
+    "selftest": "--model --engine",
 }
 
 
@@ -67,7 +81,7 @@ def terms(function):
 
 @pytest.mark.parametrize("name", CALLS)
 def test_a_call_only_gains_optional_arguments(name):
-    released = terms(eval(f"lambda {CALLS[name]}: None", {"torch": torch}))
+    released = terms(eval(f"lambda {CALLS[name]}, {KEYWORDS.get(name, '')}: None", {"torch": torch}))
     function = pkgutil.resolve_name(f"qrefit.{name}")
     assert released.items() <= terms(function).items()
     inspect.signature(function).bind(*(each for each, (*_, place) in released.items() if place is not None))
@@ -76,12 +90,14 @@ def test_a_call_only_gains_optional_arguments(name):
 @pytest.mark.parametrize("command", FLAGS)
 def test_a_command_keeps_its_flags(command):
     parameters = typer.main.get_command(app).commands[command].params
-    assert set(FLAGS[command].split()) <= {flag for parameter in parameters for flag in parameter.opts}
+    released = f"{FLAGS[command]} {LATER_FLAGS.get(command, '')}"
+    assert set(released.split()) <= {flag for parameter in parameters for flag in parameter.opts}
 
 
 def test_attributes_and_errors_stay():
     fields = {field.name for field in dataclasses.fields(qrefit.SyncReport)}
     assert {"version", "seconds", "pause_seconds", "bytes_sent", "phases", "transport", "rollback"} <= fields
+    assert {"bytes_by_rank", "lanes"} <= fields and hasattr(qrefit.Link, "version")
     assert hasattr(qrefit.Link, "recipe") and hasattr(qrefit.EmbeddedEngine, "version")
     for error in (qrefit.EngineBlocked, qrefit.RecipeError, qrefit.SyncError):
         assert issubclass(error, qrefit.QrefitError)

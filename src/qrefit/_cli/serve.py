@@ -11,7 +11,7 @@ from qrefit._errors import RecipeError
 PASS_ON = {"allow_extra_args": True, "ignore_unknown_options": True}
 _ENGINES = {"sglang": "SGLang", "vllm": "vLLM"}
 
-EngineName = Annotated[str, typer.Option(metavar="NAME", help="sglang, or vllm, which is experimental.")]
+EngineName = Annotated[str, typer.Option(metavar="NAME", help="sglang or vllm.")]
 
 
 def checked_engine(name: str) -> str:

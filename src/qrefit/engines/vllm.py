@@ -1,4 +1,4 @@
-"""Launches vLLM so that qrefit can refit it. Experimental."""
+"""Launches vLLM so that qrefit can refit it."""
 
 from qrefit.engines._vllm.launch import launch_args
 from qrefit.engines._vllm.route import Middleware

@@ -1,4 +1,4 @@
-"""An experimental adapter for vLLM. It acts only in an engine that was started with the arguments of `launch`.
+"""The adapter for vLLM. It acts only in an engine that was started with the arguments of `launch`.
 
 `front` and `offline` are the transaction's hosts, in the process that takes the requests. All that depends on vLLM's
 private names is in `internals`.
