@@ -26,6 +26,8 @@ RECIPE = qrefit.Recipe("nvfp4", "nvfp4")
 TOKENS = torch.arange(3, 19)[None]
 NORM = "model.norm.weight"
 CALLS = []
+# Or a connection's thread, which ends as the other rank does, frees tensors while Python exits. That aborts the process.
+SERVERS = []
 
 
 @pytest.fixture(scope="session")
@@ -97,6 +99,7 @@ class Job:
     def start_engine(self):
         self.engine = qrefit.EmbeddedEngine(self._folder, RECIPE, device="cpu")
         self.server = self._stack.enter_context(http_engine.serving(self.engine))
+        SERVERS.append(self.server)
 
     def urls(self):
         urls = [None, None]

@@ -37,11 +37,8 @@ class Rollback:
         sizes = {name: [storage.numel() for storage in storages] for name, storages in live.items()}
         # What the rebuild itself needs on the device.
         headroom = 4 * max(map(sum, sizes.values()), default=0) + (1 << 30)
-        arena, start = (
-            self._allocate(sum(aligned(size) for each in sizes.values() for size in each), place, headroom),
-            0,
-        )
-        self._live = live
+        arena = self._allocate(sum(aligned(size) for each in sizes.values() for size in each), place, headroom)
+        self._live, start = live, 0
         for name in live:
             self._copies[name] = []
             for size in sizes[name]:
