@@ -26,7 +26,7 @@ RECIPE = qrefit.Recipe("nvfp4", "nvfp4")
 TOKENS = torch.arange(3, 19)[None]
 NORM = "model.norm.weight"
 CALLS = []
-# Or a connection's thread, which ends as the other rank does, frees tensors while Python exits. That aborts the process.
+# Or a connection's thread, which ends with the other rank, may free tensors as Python exits. That aborts it.
 SERVERS = []
 
 
