@@ -14,7 +14,7 @@ INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def device(request, monkeypatch):
     if INTERPRETED:
-        monkeypatch.setattr(compare, "_has_kernels", lambda tensor: True)
+        monkeypatch.setattr(compare, "has_triton", lambda device: True)
     return request.param
 
 
@@ -82,7 +82,7 @@ def test_a_gather_follows_its_table(device, recoded):
 
 def test_moves_copy_their_rows_and_nothing_else(device, monkeypatch):
     if INTERPRETED:
-        monkeypatch.setattr(moves, "has_kernel", lambda device: True)
+        monkeypatch.setattr(moves, "has_triton", lambda device: True)
     source, batch = noise((100_000,), 0).to(device), moves.Moves()
     target, expected = (noise((100_000,), 1).to(device) for _ in range(2))
     for rows, to, at in [((1, 8), 0, 16), ((3, 16_392, 16_400, 20_000), 8, 40), ((5, 24, 0, 32), 90_000, 99_976)]:

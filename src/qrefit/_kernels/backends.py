@@ -63,6 +63,11 @@ def launcher(device_type: str, dtype: torch.dtype) -> Launch | None:
     return None
 
 
+def has_triton(device: torch.device) -> bool:
+    """Whether the kernels that only move or compare bytes serve this device. They exist for GPUs alone."""
+    return device.type == "cuda" and launcher("cuda", torch.bfloat16) is not None
+
+
 def _readable(jobs: Sequence[Job]) -> list[Job]:
     """Lists of tensors are long, and have passed `all_ordinary` already."""
     return [

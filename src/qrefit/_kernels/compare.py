@@ -6,12 +6,8 @@ import numpy as np
 import torch
 import xxhash
 
-from qrefit._kernels.backends import launcher
+from qrefit._kernels.backends import has_triton
 from qrefit._kernels.changes import DIGEST_WORDS, Changes, Limit, digest_keys
-
-
-def _has_kernels(tensor: torch.Tensor) -> bool:
-    return tensor.is_cuda and launcher("cuda", torch.bfloat16) is not None
 
 
 def _take_in_pytorch(new: torch.Tensor, old: torch.Tensor, most: Limit) -> Changes | None:
@@ -33,7 +29,7 @@ def take_changes(pairs: Sequence[tuple[torch.Tensor, torch.Tensor]], most: Limit
 
     None stands for more changes than `most` allows a pair of that size.
     """
-    fast = [_has_kernels(new) and (new.data_ptr() | old.data_ptr() | len(new)) % 4 == 0 for new, old in pairs]
+    fast = [has_triton(new.device) and (new.data_ptr() | old.data_ptr() | len(new)) % 4 == 0 for new, old in pairs]
     taken: list[Changes | None] = []
     if any(fast):
         from qrefit._kernels.gpu.compare import launch_changes
@@ -45,7 +41,7 @@ def take_changes(pairs: Sequence[tuple[torch.Tensor, torch.Tensor]], most: Limit
 
 
 def _block_sums(buffer: torch.Tensor) -> torch.Tensor:
-    if _has_kernels(buffer):
+    if has_triton(buffer.device):
         from qrefit._kernels.gpu.compare import launch_block_sums
 
         return launch_block_sums(buffer)

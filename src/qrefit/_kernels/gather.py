@@ -2,7 +2,7 @@
 
 import torch
 
-from qrefit._kernels.backends import launcher
+from qrefit._kernels.backends import has_triton
 from qrefit._kernels.gather_table import IN_ORDER, Gather
 
 
@@ -20,7 +20,7 @@ def gather_in_pytorch(out: torch.Tensor, source: torch.Tensor, gather: Gather) -
 
 def gather_into(out: torch.Tensor, source: torch.Tensor, gather: Gather) -> None:
     """`out` and `source` are flat uint8, and do not overlap."""
-    if out.is_cuda and launcher("cuda", torch.bfloat16):
+    if has_triton(out.device):
         from qrefit._kernels.gpu.gather import launch_gather
 
         launch_gather(out, source, gather)

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import torch
 
-from qrefit._kernels.backends import launcher
+from qrefit._kernels.backends import has_triton
 from qrefit._kernels.jobs import Repeat
 
 _NARROW, _MANY = 8192, 1024  # Each row has a program to itself, which is wasteful for many narrow ones.
@@ -29,7 +29,7 @@ class Moves:
     def add(self, target: torch.Tensor, source: torch.Tensor, rows: Rows, to: int = 0, at: int = 0) -> bool:
         """From `at` bytes into `source`, to `to` bytes into `target`. False if the caller has to make this copy."""
         device, (number, width, source_step, target_step) = target.device, rows
-        if not has_kernel(device) or source.device != device or self._device not in (None, device):
+        if not has_triton(device) or source.device != device or self._device not in (None, device):
             return False
         at, to = at + source.data_ptr(), to + target.data_ptr()
         if (at | to | width | source_step | target_step) % 8 or (width < _NARROW and number > _MANY):
@@ -45,7 +45,3 @@ class Moves:
         from qrefit._kernels.gpu.moves import launch_moves
 
         return launch_moves(self._moves, self._device)
-
-
-def has_kernel(device: torch.device) -> bool:
-    return device.type == "cuda" and launcher("cuda", torch.bfloat16) is not None

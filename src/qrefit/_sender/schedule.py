@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from qrefit._errors import QrefitError
-from qrefit._kernels.jobs import Recording
+from qrefit._kernels.jobs import Recording, Repeat
 from qrefit._plan.boxes import Parcel, Run
 from qrefit._sender.encoder import Encoder, Work
 from qrefit._storage import PLAIN
@@ -28,7 +28,7 @@ class _Bucket(NamedTuple):
     buffer: "weakref.ref[Tensor]"
     runs: Sequence[Run]
     size: int
-    launches: list[Callable[[], None]]
+    launches: list[Repeat]
     scaled: list[Work]
 
 

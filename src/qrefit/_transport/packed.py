@@ -19,6 +19,7 @@ from qrefit._transport.wire import Message
 
 MAX_CHANGES = 1 << 24  # Either side needs about 40 bytes of the device's memory for each, for a moment.
 _STEP_BITS = range(1, 7)
+_HEADER = "count", "low", "table", "rare"
 
 
 def _shifts(bits: int, device: torch.device) -> torch.Tensor:
@@ -68,14 +69,12 @@ def encode(changes: Changes, size: int) -> tuple[Message, torch.Tensor]:
     packed = [_pack(values, bits) for values, (bits, _) in zip((unary, places, *low_bits), fields, strict=False)]
     packed.append(steps[places == len(table)])
     data = torch.cat([*packed, steps.new_zeros(-sum(map(len, packed)) % 4)])
-    header = [count, low, table, len(packed[-1])]
-    return dict(zip(("count", "low", "table", "rare"), header, strict=True)) | {
-        "checksum": _checksum(header, data)
-    }, data
+    values = [count, low, table, len(packed[-1])]
+    return dict(zip(_HEADER, values, strict=True), checksum=_checksum(values, data)), data
 
 
 def _read(header: Any, size: int) -> list[Any]:
-    values = [header.get(key) for key in ("count", "low", "table", "rare")] if isinstance(header, dict) else []
+    values = [header.get(key) for key in _HEADER] if isinstance(header, dict) else []
     match values:
         case [int(count), int(low), list(table), int(rare)] if (
             0 <= rare <= count <= min(size, MAX_CHANGES)
